@@ -1,0 +1,1 @@
+"""A testbed for the MSG_ZEROCOPY and vhost-net zerocopy contract."""

@@ -1,0 +1,51 @@
+"""What a user asks for, and the bootable kernel that answers it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+DEFAULT_SPEC = "debian:6.12"
+
+Version = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class KernelRequest:
+    spec: str = DEFAULT_SPEC
+    patches: tuple[str, ...] = ()
+    fragments: tuple[str, ...] = ()
+    profile: str = "default"
+    coverage: bool = False
+
+    def arguments(self) -> list[str]:
+        """The command-line options that make this request again."""
+        words = ["--kernel", self.spec]
+        for patch in self.patches:
+            words += ["--patch", patch]
+        for fragment in self.fragments:
+            words += ["--config", fragment]
+        if self.profile != "default":
+            words += ["--profile", self.profile]
+        return words + ["--coverage"] * self.coverage
+
+
+@dataclass(frozen=True)
+class Kernel:
+    image: Path
+    release: str
+    """As `uname -r` prints it."""
+    version: Version
+    """The upstream stable version, which a distribution's release may hide."""
+    arch: str
+    """As `uname -m` prints it."""
+    fingerprint: str
+    """Changes whenever the image or a module does."""
+    config: Mapping[str, str] | None = None
+    """The options that are set, without `CONFIG_`; None if the kernel came without them."""
+    config_hash: str | None = None
+    modules: Mapping[str, Path] = field(default_factory=dict)
+    """Each module's file, maybe compressed, by its name with underscores."""
+    vmlinux: Path | None = None
+    commit: str | None = None
+    patches: tuple[str, ...] = ()
+    """The subject or file name of each applied patch."""
