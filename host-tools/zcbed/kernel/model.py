@@ -1,12 +1,13 @@
 """What a user asks for, and the bootable kernel that answers it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 DEFAULT_SPEC = "debian:6.12"
 
 Version = tuple[int, int, int]
+Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)

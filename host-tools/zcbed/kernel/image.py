@@ -1,0 +1,110 @@
+"""Reading a boot image: what it is, and the config embedded in it."""
+
+import bz2
+import lzma
+import re
+import struct
+import subprocess
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from zcbed.errors import ZcbedError
+from zcbed.kernel.arch import X86_64, Architecture
+from zcbed.kernel.model import Version
+from zcbed.tools import find_tool
+
+# Offsets from Documentation/arch/x86/boot.rst.
+_SETUP_SECTS, _SYSSIZE, _MAGIC, _KERNEL_VERSION = 0x1F1, 0x1F4, 0x202, 0x20E
+_XLOADFLAGS, _PAYLOAD_OFFSET, _HEADER_END = 0x236, 0x248, 0x250
+_XLF_KERNEL_64 = 1
+_SECTOR = 512
+_GZIP_WINDOW = zlib.MAX_WBITS | 16
+
+
+@dataclass(frozen=True)
+class Image:
+    path: Path
+    arch: Architecture
+    banner: str
+    payload: slice
+
+    @property
+    def release(self) -> str:
+        return self.banner.split()[0]
+
+    def version(self, config: str | None) -> Version:
+        """The upstream version. Debian's 6.1.195, for one, calls itself 6.1.0-59."""
+        for pattern, text in (
+            (r" Debian (\d+)\.(\d+)(?:\.(\d+))?", self.banner),
+            (r'^CONFIG_VERSION_SIGNATURE=".* (\d+)\.(\d+)\.(\d+)"', config),
+            (r"^# Linux/\w+ (\d+)\.(\d+)\.(\d+)", config),
+            (r"^(\d+)\.(\d+)(?:\.(\d+))?", self.release),
+        ):
+            if found := re.search(pattern, text or "", re.MULTILINE):
+                return int(found[1]), int(found[2]), int(found[3] or 0)
+        raise ZcbedError(f"{self.path} has no version in its release '{self.release}'")
+
+    def embedded_config(self) -> str | None:
+        """The text that CONFIG_IKCONFIG=y puts into the kernel."""
+        vmlinux = self._decompress(self.path.read_bytes()[self.payload])
+        start = vmlinux.find(b"IKCFG_ST\x1f\x8b")
+        if start < 0:
+            return None
+        packed = memoryview(vmlinux)[start + len("IKCFG_ST") :]
+        return zlib.decompressobj(_GZIP_WINDOW).decompress(packed).decode(errors="replace")
+
+    def _decompress(self, payload: bytes) -> bytes:
+        import zstandard  # Slow to import, and needed once per image.
+
+        try:
+            match payload[:2]:
+                case b"\x1f\x8b":
+                    return zlib.decompressobj(_GZIP_WINDOW).decompress(payload)
+                case b"\xfd7" | b"\x5d\x00":
+                    return lzma.LZMADecompressor().decompress(payload)
+                case b"BZ":
+                    return bz2.BZ2Decompressor().decompress(payload)
+                case b"\x28\xb5":
+                    return zstandard.ZstdDecompressor().decompressobj().decompress(payload)
+                case b"\x02\x21" | b"\x89L":
+                    tool = find_tool("lz4" if payload[0] == 2 else "lzop")
+                    # kbuild appends the uncompressed size, which these tools take for garbage.
+                    return subprocess.run(
+                        [tool, "-dc"], input=payload[:-4], capture_output=True, check=True
+                    ).stdout
+        except (
+            zlib.error,
+            lzma.LZMAError,
+            zstandard.ZstdError,
+            subprocess.CalledProcessError,
+            OSError,
+        ) as error:
+            raise ZcbedError(f"{self.path} is corrupt: {error}") from error
+        raise ZcbedError(f"{self.path} is corrupt: its payload is in no known format")
+
+
+def read_image(path: Path) -> Image:
+    with path.open("rb") as file:
+        head = file.read(0x10000)
+    if head.startswith(b"\x7fELF"):
+        raise ZcbedError(f"{path} is an ELF file, not a boot image; name the build's bzImage")
+    if head[0x38:0x3C] == b"ARM\x64":
+        raise ZcbedError(f"{path} is an arm64 kernel; only x86-64 is supported")
+    if len(head) < _HEADER_END or head[_MAGIC : _MAGIC + 4] != b"HdrS":
+        raise ZcbedError(f"{path} is not a kernel image (a bzImage or vmlinuz) or a .deb")
+
+    setup_size = ((head[_SETUP_SECTS] or 4) + 1) * _SECTOR
+    (paragraphs,) = struct.unpack_from("<I", head, _SYSSIZE)
+    expected, size = setup_size + paragraphs * 16, path.stat().st_size
+    if size <= expected - 16:
+        raise ZcbedError(f"{path} is truncated: it has {size} of {expected} bytes")
+    if not head[_XLOADFLAGS] & _XLF_KERNEL_64:
+        raise ZcbedError(f"{path} is not a 64-bit Linux kernel; only x86-64 is supported")
+
+    (banner_at,) = struct.unpack_from("<H", head, _KERNEL_VERSION)
+    banner = head[banner_at + _SECTOR :].partition(b"\0")[0].decode(errors="replace")
+    if not re.match(r"\d+\.\d+[^\s/]*(\s|$)", banner):
+        raise ZcbedError(f"{path} is not a Linux kernel: its header names no release")
+    offset, length = struct.unpack_from("<II", head, _PAYLOAD_OFFSET)
+    return Image(path, X86_64, banner, slice(setup_size + offset, setup_size + offset + length))
