@@ -14,8 +14,6 @@ from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
 from zcbed.resources import cached, digest
 from zcbed.tools import run_tool
 
-DEB_MAGIC = b"!<arch>\ndebian-binary"
-
 
 @dataclass(frozen=True)
 class _Series:

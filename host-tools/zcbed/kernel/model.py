@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from zcbed.errors import ZcbedError
+
 DEFAULT_SPEC = "debian:6.12"
 
 Version = tuple[int, int, int]
@@ -30,6 +32,10 @@ class KernelRequest:
         return words + ["--coverage"] * self.coverage
 
 
+class BuildError(ZcbedError):
+    """The source does not compile. A bisection skips such a commit."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     image: Path
@@ -50,3 +56,7 @@ class Kernel:
     commit: str | None = None
     patches: tuple[str, ...] = ()
     """The subject or file name of each applied patch."""
+    coverage: Path | None = None
+    """With `--coverage`: each instrumented file's .gcno and source, by its path in the tree."""
+    changed_lines: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """With `--coverage`: the lines that the patches, or else uncommitted changes, add, by file."""

@@ -13,6 +13,7 @@ from zcbed.kernel.model import Kernel
 from zcbed.resources import cached, digest
 
 _MODULE = re.compile(r"(.+)\.ko(?:\.(?:xz|zst|gz))?")
+_NETWORKING = ("net", "include/net", "include/linux", "io_uring", "drivers/vhost")
 _IMAGE_PATTERNS = (
     X86_64.image,
     "boot/vmlinuz-*",
@@ -81,6 +82,21 @@ def built_modules(tree: Path) -> dict[str, Path]:
     # Lines end in .ko before Linux 6.2, and in .o since.
     files = (tree / Path(line).with_suffix(".ko") for line in listed)
     return {file.stem.replace("-", "_"): file for file in files if file.is_file()}
+
+
+def newer_source(kernel: Kernel) -> Path | None:
+    """A file in the networking code that was edited after a build directory's last make."""
+    tree = str(kernel.image).removesuffix(X86_64.image)
+    if tree == str(kernel.image):
+        return None
+    link = Path(tree, "source")
+    source = link.resolve() if link.is_dir() else Path(tree)
+    built = max(file.stat().st_mtime_ns for file in (kernel.image, *kernel.modules.values()))
+    for directory in _NETWORKING:
+        for file in (source / directory).rglob("*.[ch]"):
+            if not file.name.endswith(".mod.c") and file.lstat().st_mtime_ns > built:
+                return file
+    return None
 
 
 def _build_directory(image: Image) -> Path | None:

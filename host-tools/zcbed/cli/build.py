@@ -1,0 +1,18 @@
+"""Fetch or build a kernel without booting it, and print the path of its image."""
+
+import argparse
+
+from zcbed.cli.options import add_kernel_options, kernel_request, progress
+from zcbed.kernel.resolve import resolve
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_kernel_options(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    kernel = resolve(kernel_request(args), progress)
+    commit = [f"commit {kernel.commit}"] if kernel.commit else []
+    progress(", ".join([kernel.release, *commit, *(f"+ {title}" for title in kernel.patches)]))
+    print(kernel.image)
+    return 0

@@ -1,0 +1,1 @@
+"""Driving a booted guest through its agent."""

@@ -1,0 +1,145 @@
+"""Start a guest, with KVM only where KVM is seen to work."""
+
+import os
+import platform
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from zcbed.errors import ZcbedError
+from zcbed.guest.channel import Channel, GuestLost
+from zcbed.guest.guest import Guest, KernelBug
+from zcbed.guest.patience import Patience
+from zcbed.guest.process import GuestError
+from zcbed.kernel.model import Kernel
+from zcbed.machine.fabric import NicModel, make_fabric
+from zcbed.machine.qemu import Qemu
+from zcbed.machine.root import staged_root
+from zcbed.machine.splats import find_splat, last_lines
+from zcbed.machine.virtme import qemu_command
+from zcbed.resources import cache_dir
+
+ACCELERATORS = ("auto", "kvm", "tcg")
+
+_BOOT_ARGUMENTS = (
+    *("loglevel=5", "oops=panic", "printk.time=1", "net.ifnames=0"),
+    # Devices that nobody asked for, in every namespace.
+    *("dummy.numdummies=0", "sysctl.net.core.fb_tunnels_only_for_init_net=2"),
+    # Time that an emulated CPU would spend on things that no test is about.
+    *("mitigations=off", "cryptomgr.notests", "norandmaps", "rcupdate.rcu_expedited=1"),
+    *("audit=0", "lsm=capability", "init_on_alloc=0"),
+    # A busy host must not look like broken timer hardware.
+    *("no_timer_check", "tsc=reliable", "nowatchdog"),
+)
+_KVM_DEADLINE = 20.0
+
+
+@dataclass(frozen=True)
+class MachineSpec:
+    accel: str = "auto"
+    boot_arguments: tuple[str, ...] = ()
+    nics: tuple[NicModel, ...] = ()
+    cpus: int = 1
+    memory_mib: int = 512
+    qemu_arguments: tuple[str, ...] = ()
+
+
+class BootFailure(KernelBug):
+    """The kernel panicked before the agent spoke."""
+
+
+class Boot:
+    """A guest on its way up. The host is free to do other things until `finish`."""
+
+    def __init__(
+        self, kernel: Kernel, spec: MachineSpec, patience: Patience, console_log: Path | None
+    ) -> None:
+        self._kernel = kernel
+        self._spec = spec
+        self._patience = patience
+        self._console_log = console_log
+        self.accel = spec.accel
+        if spec.accel == "auto":
+            self.accel = "kvm" if kvm_may_work(kernel) else "tcg"
+        self._start()
+
+    def finish(self) -> Guest:
+        try:
+            if self._spec.accel == "auto" and self.accel == "kvm" and not self._kvm_runs():
+                self.abandon()
+                self.accel = "tcg"
+                self._start()
+                guest = self._await_agent()
+                _kvm_verdict().touch()
+                return guest
+            return self._await_agent()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        self._qemu.close()
+        self._fabric.close()
+
+    def _start(self) -> None:
+        spec = self._spec
+        arguments = [*_BOOT_ARGUMENTS, *spec.boot_arguments]
+        command = qemu_command(self._kernel, staged_root(self._kernel), arguments)
+        self._fabric = make_fabric(spec.nics)
+        command += [*_hardware(spec, self.accel), *self._fabric.qemu_arguments()]
+        self._qemu = Qemu(
+            [*command, *spec.qemu_arguments], self._fabric.qemu_descriptors(), self._console_log
+        )
+        self._channel = Channel(self._qemu.agent_port)
+
+    def _kvm_runs(self) -> bool:
+        """/dev/kvm can open on a host where the guest then stops, or never gets going."""
+        deadline = time.monotonic() + _KVM_DEADLINE
+        try:
+            while not self._channel.arrived(0, 0.5):
+                stopped = self._qemu.command("query-status")["status"] == "internal-error"
+                if stopped or time.monotonic() > deadline:
+                    return False
+        except (GuestLost, ZcbedError):
+            return False
+        return True
+
+    def _await_agent(self) -> Guest:
+        deadline = 4 * self._patience.hang_seconds
+        try:
+            if self._channel.arrived(0, deadline):
+                return Guest(self._kernel, self._qemu, self._fabric, self._channel, self._patience)
+            what = f"the guest did not boot in {deadline:.0f} s"
+        except GuestLost:
+            what = "QEMU exited before the guest was up"
+        except GuestError as error:
+            what = f"the guest could not be set up: {error}"
+        self._qemu.wait_for_exit(1)
+        console = self._qemu.console
+        if "Kernel panic" in console:
+            before = last_lines(console[: console.index("Kernel panic")].rpartition("\n")[0], 5)
+            splat = find_splat(console) or ""
+            log = f"{before}\n{splat}" if splat.startswith("Kernel panic") else splat
+            raise BootFailure("the kernel panicked during boot", log)
+        raise ZcbedError(f"{what} ({self.accel}); the console ends with:\n{last_lines(console)}")
+
+
+def kvm_may_work(kernel: Kernel) -> bool:
+    usable = os.access("/dev/kvm", os.R_OK | os.W_OK) and kernel.arch == platform.machine()
+    return usable and not _kvm_verdict().exists()
+
+
+def _kvm_verdict() -> Path:
+    """A file that exists if KVM has failed where emulation worked, since the host booted."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return cache_dir("hosts") / f"{boot_id}.no-kvm"
+
+
+def _hardware(spec: MachineSpec, accel: str) -> Sequence[str]:
+    return (
+        # Unlike q35, this machine can unplug a device from its root bus.
+        *("-machine", "pc", "-smp", str(spec.cpus), "-m", str(spec.memory_mib)),
+        *("-accel", "kvm" if accel == "kvm" else "tcg,tb-size=256"),
+        *("-cpu", "host" if accel == "kvm" else "qemu64,+svm,+npt"),
+    )

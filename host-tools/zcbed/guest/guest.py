@@ -1,0 +1,162 @@
+"""A booted guest."""
+
+import contextlib
+import itertools
+import os
+import resource
+import struct
+from collections.abc import Iterator
+
+from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
+from zcbed.guest.arguments import Struct
+from zcbed.guest.channel import Channel, GuestLost
+from zcbed.guest.health import Health
+from zcbed.guest.namespace import Namespace
+from zcbed.guest.patience import Patience
+from zcbed.guest.process import AT_FDCWD, GuestError, Process
+from zcbed.kernel.model import Kernel
+from zcbed.machine.fabric import Fabric
+from zcbed.machine.features import FEATURE_MODULES
+from zcbed.machine.qemu import Qemu
+from zcbed.machine.splats import find_splat, last_lines
+from zcbed.machine.virtme import ROOT_TAG
+
+LOCKED_MEMORY_LIMIT = 128 << 20
+_CAP_IPC_LOCK = 14
+_MS_RDONLY, _MS_BIND = 0x1, 0x1000
+
+
+class KernelBug(KernelFailure):
+    """The kernel crashed, hung or reported a bug in itself. Its guest is not used again."""
+
+    def __init__(self, what: str, log: str) -> None:
+        super().__init__(f"{what}:\n{log}")
+        self.what = what
+        self.log = log
+
+
+class Guest:
+    def __init__(
+        self, kernel: Kernel, qemu: Qemu, fabric: Fabric, channel: Channel, patience: Patience
+    ) -> None:
+        self.kernel = kernel
+        self.qemu = qemu
+        self.fabric = fabric
+        self.patience = patience
+        pid, greeting = channel.reply(0, 0, "the agent's greeting")
+        scratch, scratch_size, self.page_size = struct.unpack("3Q", greeting)
+        self.agent = Process(channel, patience, pid, range(scratch, scratch + scratch_size))
+        self.initial_namespace = Namespace(self.agent)
+        self.timeline: list[str] = []
+        """What the current test has done and seen, for the report of a failure."""
+        self._loaded: set[str] = set()
+        self._uids = itertools.count(10000)
+        self._health = Health(self.agent)
+        self._prepare()
+        self.boot_complaint = self._health.complaint()
+        self._console_at_boot = len(qemu.console)
+
+    def run(self, *argv: str, stdin: str = "") -> str:
+        """Run a program in the initial namespace, and return its output."""
+        return self.initial_namespace.run(*argv, stdin=stdin)
+
+    def read(self, path: str) -> str:
+        return self.agent.read_file(path)
+
+    def write(self, path: str, content: str | bytes) -> None:
+        self.agent.write_file(path, content)
+        self.agent.sync()
+
+    def exists(self, path: str) -> bool:
+        return self.agent.submit("faccessat", AT_FDCWD, path, os.F_OK).status() == 0
+
+    def has(self, option: str) -> bool:
+        """Whether a Kconfig option is on. A kernel of unknown config is taken to have it."""
+        return self.kernel.config is None or option in self.kernel.config
+
+    def require(self, *options: str) -> None:
+        """Load what provides these Kconfig options, or raise MissingFeature."""
+        for option in options:
+            if not self.has(option):
+                raise MissingFeature(f"the kernel lacks CONFIG_{option}")
+        modules = []
+        for option in options:
+            module = FEATURE_MODULES.get(option, "")
+            if module in self.kernel.modules:
+                modules.append(module)
+            elif module and (self.kernel.config or {}).get(option) == "m":
+                image = self.kernel.image
+                raise ZcbedError(f"CONFIG_{option}=m, but no module {module} is beside {image}")
+        if absent := [module for module in modules if module not in self._loaded]:
+            self.run("modprobe", "-a", *absent)
+            self._loaded.update(absent)
+
+    def unload(self, option: str) -> None:
+        """Remove the module behind an option, once its users are gone, if it is a module."""
+        module = FEATURE_MODULES[option]
+        if module in self._loaded:
+            self.patience.until(
+                lambda: self.agent.submit("delete_module", module, os.O_NONBLOCK).status() == 0,
+                f"the module {module} stays in use",
+            )
+            self._loaded.remove(module)
+
+    def mount_host(self, tag: str, directory: str) -> None:
+        options = "trans=virtio,version=9p2000.L,access=any,msize=524288,cache=loose"
+        self.agent.post("mount", tag, directory, "9p", _MS_RDONLY, options)
+
+    def new_uid(self) -> int:
+        """Return a user that nothing has been charged to yet."""
+        return next(self._uids)
+
+    def charge_to_new_user(self) -> None:
+        """Change the agent's real user, against whom the kernel counts pinned pages."""
+        self.agent.post("setresuid", self.new_uid(), 0, 0)
+
+    def limit_locked_memory(self, size: int, process: Process | None = None) -> None:
+        limits = struct.pack("QQ", size, LOCKED_MEMORY_LIMIT)
+        (process or self.agent).post("prlimit64", 0, resource.RLIMIT_MEMLOCK, limits, None)
+
+    @contextlib.contextmanager
+    def namespace(self, name: str) -> Iterator[Namespace]:
+        """A new, empty network namespace."""
+        namespace = Namespace(self.agent, name)
+        try:
+            yield namespace
+        finally:
+            self.initial_namespace.enter()
+            namespace.close()
+
+    def check_health(self) -> None:
+        """Raise KernelBug if the kernel died, hangs, or complained since the last check."""
+        try:
+            # A queued call that failed was the test's own affair.
+            with contextlib.suppress(GuestError):
+                self.agent.sync()
+            complaint = self._health.complaint()
+        except GuestLost as loss:
+            self.qemu.wait_for_exit(1)
+            console = self.qemu.console[self._console_at_boot :]
+            raise KernelBug(str(loss), find_splat(console) or last_lines(console)) from None
+        if complaint:
+            raise KernelBug("the kernel reported a bug", complaint)
+
+    def close(self) -> None:
+        self.qemu.close()
+        self.fabric.close()
+
+    def _prepare(self) -> None:
+        agent = self.agent
+        # virtme-ng mounts the root uncached, which makes each start of `ip` five times slower.
+        self.mount_host(ROOT_TAG, "/mnt")
+        agent.post("mount", "/mnt/usr", "/usr", None, _MS_BIND, None)
+        agent.post("mount", "tmpfs", "/tmp", "tmpfs", 0, None)
+        agent.post("mkdirat", AT_FDCWD, "/run/netns", 0o755)
+
+        # Root would be exempt from the accounting of pinned pages, which every flow checks.
+        self.limit_locked_memory(LOCKED_MEMORY_LIMIT)
+        agent.post("prlimit64", 0, resource.RLIMIT_NOFILE, struct.pack("QQ", 8192, 8192), None)
+        header, capabilities = struct.pack("Ii", 0x20080522, 0), Struct("6I", *[0] * 6)
+        agent.call("capget", header, capabilities)
+        effective, *others = capabilities.values
+        agent.call("capset", header, Struct("6I", effective & ~(1 << _CAP_IPC_LOCK), *others))

@@ -1,0 +1,190 @@
+"""A socket in the guest, much as the `socket` module offers one on the host."""
+
+import errno
+import select
+import socket
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from zcbed.guest.arguments import Argument, Out, Pointer, Struct, iovecs, timespec
+from zcbed.guest.process import Call, Process
+
+SO_MEMINFO = 55
+MSGHDR = "PIPNPNi0P"
+_CMSG_HEADER = struct.Struct("Nii")
+
+
+class ControlMessage(NamedTuple):
+    level: int
+    type: int
+    data: bytes
+
+
+class Message(NamedTuple):
+    data: bytes
+    control: list[ControlMessage]
+    flags: int
+
+
+class MemoryInfo(NamedTuple):
+    """SO_MEMINFO."""
+
+    rmem_alloc: int
+    rcvbuf: int
+    wmem_alloc: int
+    sndbuf: int
+    fwd_alloc: int
+    wmem_queued: int
+    optmem: int
+    backlog: int
+    drops: int
+
+
+def inet_address(host: str, port: int) -> bytes:
+    if ":" in host:
+        packed = socket.inet_pton(socket.AF_INET6, host)
+        return struct.pack("H", socket.AF_INET6) + struct.pack("!HI16sI", port, 0, packed, 0)
+    return struct.pack("H", socket.AF_INET) + struct.pack("!H4s8x", port, socket.inet_aton(host))
+
+
+def pack_control(messages: Sequence[ControlMessage]) -> bytes:
+    return b"".join(
+        _CMSG_HEADER.pack(_CMSG_HEADER.size + len(data), level, kind) + data + bytes(-len(data) % 8)
+        for level, kind, data in messages
+    )
+
+
+def parse_control(data: bytes) -> list[ControlMessage]:
+    messages = []
+    while len(data) >= _CMSG_HEADER.size:
+        size, level, kind = _CMSG_HEADER.unpack_from(data)
+        messages.append(ControlMessage(level, kind, data[_CMSG_HEADER.size : size]))
+        data = data[max(size + -size % 8, _CMSG_HEADER.size) :]
+    return messages
+
+
+def message_header(
+    parts: Sequence[tuple[Argument, int]],
+    address: bytes | None = None,
+    control: Sequence[ControlMessage] = (),
+) -> Struct:
+    packed = pack_control(control)
+    return Struct(
+        MSGHDR,
+        *(Pointer(address), len(address or b""), Pointer(iovecs(parts)), len(parts)),
+        *(Pointer(packed or None), len(packed), 0),
+    )
+
+
+class PendingMessage:
+    """A queued, non-blocking `recvmsg`."""
+
+    def __init__(self, sock: "Socket", size: int, flags: int) -> None:
+        self._data, self._control = Out(size, counted=True), Out(256)
+        vector = Pointer(iovecs([(self._data, size)]))
+        self._header = Struct(MSGHDR, 0, 0, vector, 1, Pointer(self._control), 256, 0)
+        self._call = sock.process.submit("recvmsg", sock.fd, self._header, flags)
+
+    def get(self) -> Message | None:
+        """Return the message, or None for EAGAIN."""
+        if self._call.status() == -errno.EAGAIN:
+            return None
+        self._call.result()
+        *_, control_size, flags = self._header.values
+        return Message(self._data.data, parse_control(self._control.data[:control_size]), flags)
+
+
+class Socket:
+    """Methods named `queue_*` wait for nothing: an error surfaces at the next result."""
+
+    def __init__(self, process: Process, fd: Call | int) -> None:
+        self.process = process
+        self.fd = fd
+        self.closed = False
+
+    def queue_option(self, level: int, name: int, value: int | bytes) -> Call:
+        data = struct.pack("i", value) if isinstance(value, int) else value
+        call = self.process.post("setsockopt", self.fd, level, name, data, len(data))
+        call.name = f"setsockopt({level}, {name})"
+        return call
+
+    def set_option(self, level: int, name: int, value: int | bytes) -> None:
+        self.queue_option(level, name, value).result()
+
+    def option_bytes(self, level: int, name: int, size: int) -> bytes:
+        value, length = Out(size), Struct("i", size)
+        self.process.call("getsockopt", self.fd, level, name, value, length)
+        return value.data[: length.values[0]]
+
+    def option(self, level: int, name: int) -> int:
+        return int.from_bytes(self.option_bytes(level, name, 4), "little", signed=True)
+
+    def memory(self) -> MemoryInfo:
+        data = self.option_bytes(socket.SOL_SOCKET, SO_MEMINFO, 36)
+        return MemoryInfo(*struct.unpack("9i", data))
+
+    def queue_bind(self, address: bytes) -> Call:
+        return self.process.post("bind", self.fd, address, len(address))
+
+    def queue_connect(self, address: bytes) -> Call:
+        return self.process.post("connect", self.fd, address, len(address))
+
+    def queue_listen(self) -> Call:
+        return self.process.post("listen", self.fd, 8)
+
+    def queue_accept(self) -> "Socket":
+        accepted = self.process.post("accept4", self.fd, None, None, socket.SOCK_CLOEXEC)
+        return Socket(self.process, accepted)
+
+    def queue_deadline(self) -> None:
+        """Make blocking calls give up, rather than hang the agent."""
+        seconds = self.process.patience.seconds
+        timeval = struct.pack("qq", int(seconds), int(seconds % 1 * 1e6))
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            self.queue_option(socket.SOL_SOCKET, option, timeval)
+
+    def send(self, data: bytes, flags: int = 0, address: bytes | None = None) -> int:
+        size = len(address or b"")
+        return self.process.call("sendto", self.fd, data, len(data), flags, address, size)
+
+    def queue_receive(self, size: int = 1 << 16, flags: int = 0) -> PendingMessage:
+        return PendingMessage(self, size, flags | socket.MSG_DONTWAIT)
+
+    def receive(self, size: int = 1 << 16, flags: int = 0) -> Message | None:
+        """Return what is queued, or None if nothing is."""
+        return self.queue_receive(size, flags).get()
+
+    def next_message(self, size: int = 1 << 16) -> Message:
+        """Wait for a message that is due."""
+        patience = self.process.patience
+        self.queue_wait(select.POLLIN, patience.seconds)
+        if (message := self.receive(size)) is None:
+            raise patience.expired("nothing arrived on a socket")
+        return message
+
+    def queue_wait(self, events: int, seconds: float) -> Struct:
+        """Queue a poll. Afterwards the last of the structure's values holds the events."""
+        watched = Struct("ihh", int(self.fd), events, 0)
+        self.process.post("ppoll", watched, 1, timespec(seconds), None, 0)
+        return watched
+
+    def poll(self, events: int = 0, seconds: float = 0) -> int:
+        watched = self.queue_wait(events, seconds)
+        self.process.sync()
+        return int(watched.values[2])
+
+    def ioctl(self, request: int, argument: Argument) -> int:
+        return self.process.call("ioctl", self.fd, request, argument)
+
+    def close(self) -> None:
+        """Queue the close."""
+        if not self.closed:
+            self.closed = True
+            self.process.post("close", self.fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,89 @@
+"""From a source, patches and fragments to a kernel in the cache."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from zcbed.errors import ZcbedError
+from zcbed.kernel import gcov
+from zcbed.kernel.apply import added_lines, apply_patches
+from zcbed.kernel.arch import X86_64, Architecture
+from zcbed.kernel.git import split_paths
+from zcbed.kernel.kbuild import toolchain
+from zcbed.kernel.model import Kernel, KernelRequest, Progress
+from zcbed.kernel.patches import read_series
+from zcbed.kernel.prebuilt import built_modules, load_kernel
+from zcbed.kernel.recipe import make_recipe
+from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
+from zcbed.kernel.source import Source, debian_tree, local_tree
+from zcbed.kernel.spec import DebianSource, SourceTree
+from zcbed.kernel.workspace import locked_workspace
+from zcbed.resources import cache_dir, cached, digest
+
+
+def build_kernel(
+    spec: DebianSource | SourceTree,
+    request: KernelRequest,
+    progress: Progress,
+    arch: Architecture = X86_64,
+) -> Kernel:
+    # The small inputs first: a typo should not wait for a download.
+    patches = read_series(request.patches)
+    recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
+    compiler = toolchain()
+    source = _open(spec, progress)
+    tree = apply_patches(source.store, source.tree, patches)
+
+    changed: dict[str, tuple[int, ...]] = {}
+    covered: list[str] = []
+    if request.coverage:
+        base = source.tree if patches else source.committed_tree or source.tree
+        changed = added_lines(source.store, base, tree)
+        covered = sorted({*gcov.ZEROCOPY_FILES, *changed})
+        tree = gcov.instrument(source.store, tree, covered)
+
+    content = digest(tree, arch.name, repr(recipe.options), compiler, *covered)
+    key = f"{content}-v{FORMAT}"
+
+    def build(entry: Path) -> None:
+        workspace.build(tree, compiler)
+        _keep_products(workspace.obj, arch, entry)
+        if request.coverage:
+            gcov.keep_notes(workspace.src, workspace.obj, covered, entry / "coverage")
+        # The commit and titles are those of the first request, for `zcbed cache` to show.
+        kernel = load_kernel(entry / arch.image)
+        save_kernel(entry, replace(kernel, commit=source.commit, patches=titles))
+
+    titles = tuple(patch.title for patch in patches)
+    entry = cache_dir("kernels") / key
+    if entry.is_dir():
+        entry.touch()
+    else:
+        with locked_workspace(source, recipe, progress) as workspace:
+            cached("kernels", key, build)
+    return replace(
+        saved_kernel(entry),
+        commit=source.commit,
+        patches=titles,
+        coverage=entry / "coverage" if request.coverage else None,
+        changed_lines=changed,
+    )
+
+
+def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:
+    if isinstance(spec, DebianSource):
+        return debian_tree(spec.series, progress)
+    source = local_tree(spec.directory, spec.revision, progress)
+    top = split_paths(source.store.read("ls-tree", "--name-only", "-z", source.tree))
+    if not {"Makefile", "Kconfig"} <= set(top):
+        raise ZcbedError(f"{spec.directory} is not a kernel source tree: it has no Kconfig")
+    return source
+
+
+def _keep_products(obj: Path, arch: Architecture, entry: Path) -> None:
+    """Copy, in the layout of a build directory; the next build rewrites the files in place."""
+    products = [obj / name for name in (arch.image, "vmlinux", ".config", "modules.order")]
+    for product in filter(Path.exists, [*products, *built_modules(obj).values()]):
+        copy = entry / product.relative_to(obj)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(product, copy)

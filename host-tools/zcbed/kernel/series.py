@@ -1,0 +1,49 @@
+"""The kernels that judge a series: its base, and the base with the first N patches."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.patches import Patch, read_series
+from zcbed.kernel.prebuilt import find_image
+from zcbed.kernel.record import FORMAT
+from zcbed.kernel.spec import WORKING_FILES, SourceTree, parse_spec
+from zcbed.resources import cached, digest
+
+
+@dataclass(frozen=True)
+class Step:
+    title: str
+    request: KernelRequest
+    """For the kernel with this patch and all before it."""
+
+
+def base_request(request: KernelRequest) -> KernelRequest:
+    """The same source and config without the patches."""
+    spec = parse_spec(request)
+    if isinstance(spec, SourceTree) and spec.revision is None and find_image(spec.directory):
+        # On its own the name would select the user's build, which has another config.
+        return replace(request, spec=f"{spec.directory}@{WORKING_FILES}", patches=())
+    return replace(request, patches=())
+
+
+def series_steps(request: KernelRequest) -> list[Step]:
+    """One step for each patch. The requests name files, so their `arguments()` can be typed."""
+    steps = []
+    files: tuple[str, ...] = ()
+    fragments: tuple[str, ...] = ()
+    for patch in read_series(request.patches):
+        files += (str(_as_file(patch)),)
+        fragments += tuple(map(str, patch.fragments))
+        so_far = replace(request, patches=files, fragments=fragments + request.fragments)
+        steps.append(Step(patch.title, so_far))
+    return steps
+
+
+def _as_file(patch: Patch) -> Path:
+    mail = f"Subject: {patch.title}\n\n".encode(errors="replace") + patch.diff
+
+    def write(entry: Path) -> None:
+        (entry / "mail.patch").write_bytes(mail)
+
+    return cached("patches", f"{digest(mail)}-v{FORMAT}", write) / "mail.patch"

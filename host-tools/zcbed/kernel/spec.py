@@ -1,0 +1,99 @@
+"""What the text after `--kernel` names."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from zcbed.errors import ZcbedError, unknown_name
+from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.prebuilt import find_image, host_image
+
+WORKING_FILES = "."
+"""As in `TREE@.`: the tree's files as they are, even if it holds a build. No ref has this name."""
+
+_DEB_MAGIC = b"!<arch>\ndebian-binary"
+
+
+@dataclass(frozen=True)
+class DebianKernel:
+    series: str
+
+
+@dataclass(frozen=True)
+class DebianSource:
+    series: str
+
+
+@dataclass(frozen=True)
+class PackageFile:
+    path: Path
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    path: Path
+
+
+@dataclass(frozen=True)
+class SourceTree:
+    directory: Path
+    revision: str | None = None
+
+
+Spec = DebianKernel | DebianSource | PackageFile | ImageFile | SourceTree
+
+
+def parse_spec(request: KernelRequest) -> Spec:
+    wants_build = request != KernelRequest(request.spec)
+    spec = _parse(request.spec, wants_build)
+    if wants_build and not isinstance(spec, DebianSource | SourceTree):
+        series = spec.series if isinstance(spec, DebianKernel) else "6.12"
+        raise ZcbedError(
+            f"{request.spec} is already built, but {request.arguments()[2]} needs a source:"
+            f" name a source tree or debian-source:{series}"
+        )
+    return spec
+
+
+def is_source_tree(directory: Path) -> bool:
+    return (directory / "Kconfig").is_file() and (directory / "Makefile").is_file()
+
+
+def _parse(text: str, wants_build: bool) -> Spec:
+    scheme, colon, series = text.strip().lower().partition(":")
+    if scheme == "debian" and colon:
+        return DebianKernel(series)
+    if scheme == "debian-source" and colon:
+        return DebianSource(series)
+    if scheme == "host" and not colon:
+        return ImageFile(host_image())
+    if not text:
+        raise ZcbedError("--kernel is empty")
+
+    path = _path(text)
+    if path.is_dir():
+        if is_source_tree(path) and wants_build:
+            return SourceTree(path)
+        if image := find_image(path):
+            return ImageFile(image)
+        if is_source_tree(path):
+            return SourceTree(path)
+        raise ZcbedError(f"{path} holds neither a kernel image nor a kernel's source")
+    if path.is_file():
+        with path.open("rb") as file:
+            is_package = file.read(len(_DEB_MAGIC)) == _DEB_MAGIC
+        return PackageFile(path) if is_package else ImageFile(path)
+    # Both sides may hold an @, as in ~/a@b/linux@main@{1}.
+    for at in reversed([index for index, char in enumerate(text) if char == "@" and index]):
+        directory, revision = _path(text[:at]), text[at + 1 :]
+        if directory.is_dir():
+            if revision == WORKING_FILES and not is_source_tree(directory):
+                raise ZcbedError(f"{directory} is not a kernel source tree: it has no Kconfig")
+            return SourceTree(directory, None if revision == WORKING_FILES else revision)
+    if colon and "/" not in scheme:
+        raise unknown_name("kind of kernel", scheme, ("debian", "debian-source"))
+    raise ZcbedError(f"no such kernel: {text}")
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(text)))

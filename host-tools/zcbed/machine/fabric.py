@@ -1,0 +1,249 @@
+"""The cable between the guest's NICs: taps on a private bridge, or failing that a QEMU hub."""
+
+import fcntl
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from zcbed.errors import MissingFeature, ZcbedError
+from zcbed.machine import taps
+from zcbed.tools import find_tool, search_path
+
+_SIOCSIFFLAGS, _TUNSETSNDBUF = 0x8914, 0x400454D4
+_FIRST_SLOT, _SLOTS = 8, 24
+_VNET_HEADER_SIZE = 12
+
+
+@dataclass(frozen=True)
+class NicModel:
+    """What must be decided about a NIC before QEMU starts."""
+
+    options: tuple[tuple[str, str], ...] = ()
+    queues: int = 1
+
+
+@dataclass(frozen=True)
+class Nic:
+    name: str
+    slot: int
+    model: NicModel
+
+    @property
+    def pci_address(self) -> str:
+        return f"0000:00:{self.slot:02x}.0"
+
+
+class Fabric(ABC):
+    """One NIC for the peer, and one for the sender in each model that the run needs."""
+
+    description: str
+    driver_feature: str
+    pci_driver: str
+
+    def __init__(self, models: Sequence[NicModel]) -> None:
+        if len(models) >= _SLOTS:
+            raise ZcbedError(f"one run can have at most {_SLOTS - 1} different sets of NIC options")
+        self.peer = Nic("peer", _FIRST_SLOT, NicModel())
+        self.senders = {
+            model: Nic(f"sender{index}", _FIRST_SLOT + 1 + index, model)
+            for index, model in enumerate(models)
+        }
+        self.nics = [self.peer, *self.senders.values()]
+
+    def sender(self, model: NicModel) -> Nic:
+        return self.senders[model]
+
+    def qemu_arguments(self) -> list[str]:
+        arguments = []
+        for nic in self.nics:
+            device = ",".join(f"{key}={value}" for key, value in self.device(nic).items())
+            arguments += ["-netdev", self._backend(nic), "-device", device]
+        return arguments
+
+    def device(self, nic: Nic) -> dict[str, str]:
+        """The properties of a NIC, for `-device` and for `device_add`."""
+        return {"id": nic.name, "netdev": f"{nic.name}.cable", "addr": hex(nic.slot), "romfile": ""}
+
+    @abstractmethod
+    def _backend(self, nic: Nic) -> str: ...
+
+    @abstractmethod
+    def qemu_descriptors(self) -> list[int]: ...
+
+    @abstractmethod
+    def plug(self, nic: Nic, connected: bool) -> None:
+        """Connect a NIC to the cable. An idle one must not collect frames for later."""
+
+    @abstractmethod
+    def stall(self, nic: Nic, stalled: bool) -> None:
+        """Make the backend refuse frames, so that the device stops taking from its ring."""
+
+    @abstractmethod
+    def monitor(self) -> int:
+        """A descriptor that is readable when `read_frames` has something."""
+
+    @abstractmethod
+    def read_frames(self) -> list[bytes]: ...
+
+    @abstractmethod
+    def inject(self, frame: bytes) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class TapFabric(Fabric):
+    description = "virtio-net on bridged taps"
+    driver_feature = "VIRTIO_NET"
+    pci_driver = "virtio-pci"
+
+    def __init__(self, models: Sequence[NicModel]) -> None:
+        super().__init__(models)
+        self._descriptors = _make_taps({nic.name: nic.model.queues for nic in self.nics})
+        self._control, self._monitor, _stall, *rest = self._descriptors
+        self._queues = {nic: [rest.pop(0) for _ in range(nic.model.queues)] for nic in self.nics}
+
+    def device(self, nic: Nic) -> dict[str, str]:
+        queues = nic.model.queues
+        multiqueue = {"mq": "on", "vectors": str(2 * queues + 2)} if queues > 1 else {}
+        options = dict(nic.model.options)
+        return {"driver": "virtio-net-pci", **super().device(nic), **multiqueue, **options}
+
+    def _backend(self, nic: Nic) -> str:
+        return f"tap,id={nic.name}.cable,fds={':'.join(map(str, self._queues[nic]))}"
+
+    def qemu_descriptors(self) -> list[int]:
+        return [queue for queues in self._queues.values() for queue in queues]
+
+    def plug(self, nic: Nic, connected: bool) -> None:
+        request = struct.pack("16sH22x", nic.name.encode(), connected)
+        fcntl.ioctl(self._control, _SIOCSIFFLAGS, request)
+
+    def stall(self, nic: Nic, stalled: bool) -> None:
+        queues = self._queues[nic]
+        if stalled:
+            destination = bytes.fromhex(taps.STALL_MAC.replace(":", ""))
+            filler = destination + b"\x02\0\0\0\0\xfe\x88\xb5" + bytes(46)
+            for queue in queues * 8:
+                os.write(queue, bytes(_VNET_HEADER_SIZE) + filler)
+        fcntl.ioctl(queues[0], _TUNSETSNDBUF, struct.pack("i", 1 if stalled else 2**31 - 1))
+
+    def monitor(self) -> int:
+        return self._monitor
+
+    def read_frames(self) -> list[bytes]:
+        frames = []
+        try:
+            while True:
+                frames.append(os.read(self._monitor, 65536))
+        except BlockingIOError:
+            return frames
+
+    def inject(self, frame: bytes) -> None:
+        os.write(self._monitor, frame)
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+
+class HubFabric(Fabric):
+    """virtio-net would offer no scatter-gather here, so the NICs are e1000."""
+
+    driver_feature = "E1000"
+    pci_driver = "e1000"
+
+    def __init__(self, reason: str) -> None:
+        super().__init__([NicModel()])
+        self.description = f"e1000 on a hub, since no tap could be made ({reason})"
+        self._monitor, self._qemu_end = socket.socketpair()
+        self._unread = b""
+
+    def sender(self, model: NicModel) -> Nic:
+        if model != NicModel():
+            raise MissingFeature("virtio-net options need a tap, and this host gives none")
+        return super().sender(model)
+
+    def device(self, nic: Nic) -> dict[str, str]:
+        return {"driver": "e1000", **super().device(nic)}
+
+    def _backend(self, nic: Nic) -> str:
+        return f"hubport,id={nic.name}.cable,hubid=0"
+
+    def qemu_arguments(self) -> list[str]:
+        return [
+            *super().qemu_arguments(),
+            *("-netdev", f"socket,id=monitor,fd={self._qemu_end.fileno()}"),
+            *("-netdev", "hubport,id=monitor.port,hubid=0,netdev=monitor"),
+        ]
+
+    def qemu_descriptors(self) -> list[int]:
+        return [self._qemu_end.fileno()]
+
+    def plug(self, nic: Nic, connected: bool) -> None:
+        """There is one sender, so no NIC idles while frames flow."""
+
+    def stall(self, nic: Nic, stalled: bool) -> None:
+        raise MissingFeature("a device hold needs a tap, and this host gives none")
+
+    def monitor(self) -> int:
+        return self._monitor.fileno()
+
+    def read_frames(self) -> list[bytes]:
+        try:
+            while data := self._monitor.recv(1 << 20, socket.MSG_DONTWAIT):
+                self._unread += data
+        except BlockingIOError:
+            pass
+        frames, start = [], 0
+        while (end := start + 4 + int.from_bytes(self._unread[start : start + 4])) <= len(
+            self._unread
+        ):
+            frames.append(self._unread[start + 4 : end])
+            start = end
+        self._unread = self._unread[start:]
+        return frames
+
+    def inject(self, frame: bytes) -> None:
+        self._monitor.sendall(len(frame).to_bytes(4) + frame)
+
+    def close(self) -> None:
+        self._monitor.close()
+        self._qemu_end.close()
+
+
+class _NoTap(ZcbedError):
+    pass
+
+
+def make_fabric(models: Sequence[NicModel]) -> Fabric:
+    try:
+        return TapFabric(models)
+    except _NoTap as error:
+        return HubFabric(str(error))
+
+
+def _make_taps(queues: dict[str, int]) -> list[int]:
+    parent, child = socket.socketpair()
+    with parent, child:
+        as_owner = [] if os.geteuid() == 0 else ["--map-root-user"]
+        script = [sys.executable, "-ISP", taps.__file__, str(child.fileno()), json.dumps(queues)]
+        done = subprocess.run(
+            [find_tool("unshare"), "--net", *as_owner, *script],
+            pass_fds=[child.fileno()],
+            env={"PATH": search_path(), "LC_ALL": "C"},
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            raise _NoTap(done.stderr.strip().partition("\n")[0])
+        descriptors = socket.recv_fds(parent, 16, 253)[1]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return descriptors

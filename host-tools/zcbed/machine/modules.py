@@ -1,0 +1,65 @@
+"""Stage the modules that a guest may need, in the form that loads fastest."""
+
+import gzip
+import lzma
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import zstandard
+
+from zcbed.errors import ZcbedError
+from zcbed.kernel.model import Kernel
+from zcbed.machine.features import BOOT_FEATURES, FEATURE_MODULES, INDIRECT_MODULES
+from zcbed.tools import run_tool
+
+# A kernel with no more modules than this was configured for testing: it gets them all.
+_FEW_MODULES = 100
+
+_DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    ".ko": bytes,
+    ".gz": gzip.decompress,
+    ".xz": lzma.decompress,
+    ".zst": lambda data: zstandard.ZstdDecompressor().decompressobj().decompress(data),
+}
+
+
+def stage_modules(kernel: Kernel, root: Path) -> None:
+    directory = root / "lib/modules" / kernel.release
+    directory.mkdir(parents=True)
+    wanted = [*BOOT_FEATURES.values(), *FEATURE_MODULES.values(), *INDIRECT_MODULES]
+    if len(kernel.modules) <= _FEW_MODULES:
+        wanted = list(kernel.modules)
+    while wanted:
+        name = wanted.pop()
+        staged = directory / f"{name}.ko"
+        if name in kernel.modules and not staged.exists():
+            content = _read_module(kernel.modules[name])
+            staged.write_bytes(content)
+            _lighten(kernel, staged)
+            wanted += _dependencies(content)
+    for name in ("modules.order", "modules.builtin", "modules.builtin.modinfo"):
+        (directory / name).touch()
+    run_tool(["depmod", "--basedir", root, kernel.release])
+
+
+def _read_module(path: Path) -> bytes:
+    try:
+        content = _DECOMPRESSORS[path.suffix](path.read_bytes())
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstandard.ZstdError) as error:
+        raise ZcbedError(f"cannot read the module {path}: {error}") from error
+    if not content.startswith(b"\x7fELF"):
+        raise ZcbedError(f"{path} is not a kernel module")
+    return content
+
+
+def _dependencies(module: bytes) -> list[str]:
+    found = re.search(rb"\0depends=([^\0]*)", module)
+    return found[1].decode().replace("-", "_").split(",") if found else []
+
+
+def _lighten(kernel: Kernel, module: Path) -> None:
+    """Drop the signature and BTF: under emulation, checking them takes longer than the load."""
+    if kernel.config is not None and "MODULE_SIG_FORCE" not in kernel.config:
+        run_tool(["objcopy", "--strip-debug", "--remove-section=.BTF*", module])

@@ -1,0 +1,94 @@
+"""One QEMU process: its console, its monitor, and the port to the agent."""
+
+import socket
+import subprocess
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from qemu.qmp import QMPError
+from qemu.qmp.legacy import QEMUMonitorProtocol
+
+from zcbed.errors import ZcbedError
+from zcbed.tools import find_tool
+
+_MONITOR_DEADLINE = 30.0
+_CONSOLE_LIMIT = 16 << 20
+
+
+class Qemu:
+    def __init__(
+        self, command: Sequence[str], descriptors: Sequence[int], console_log: Path | None
+    ) -> None:
+        self.agent_port, agent_end = socket.socketpair()
+        self._monitor_port, monitor_end = socket.socketpair()
+        self._monitor: QEMUMonitorProtocol | None = None
+        self._console = bytearray()
+        ports = [
+            *("-chardev", f"socket,id=agent,fd={agent_end.fileno()}"),
+            *("-device", "virtio-serial-pci,max_ports=2"),
+            *("-device", "virtserialport,chardev=agent,name=zcbed.agent"),
+            *("-chardev", f"socket,id=qmp,fd={monitor_end.fileno()}"),
+            *("-mon", "chardev=qmp,mode=control"),
+        ]
+        with agent_end, monitor_end:
+            self._process = subprocess.Popen(
+                # The kernel ends QEMU with the calling thread, even after SIGKILL.
+                [find_tool("setpriv"), "--pdeathsig", "KILL", *command, *ports],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[*descriptors, agent_end.fileno(), monitor_end.fileno()],
+                start_new_session=True,
+            )
+        log = console_log.open("wb", buffering=0) if console_log else None
+        self._reader = threading.Thread(target=self._read_console, args=[log], daemon=True)
+        self._reader.start()
+
+    @property
+    def console(self) -> str:
+        """All that the guest and QEMU itself have printed."""
+        return self._console.decode(errors="replace").replace("\r", "")
+
+    def command(self, name: str, **arguments: Any) -> Any:
+        """Run a QMP command."""
+        try:
+            if self._monitor is None:
+                self._monitor = QEMUMonitorProtocol(self._monitor_port)
+                self._monitor.settimeout(_MONITOR_DEADLINE)
+                self._monitor.connect()
+            reply = self._monitor.cmd_obj({"execute": name, "arguments": arguments})
+        except (QMPError, TimeoutError) as error:
+            raise ZcbedError(f"QEMU did not answer {name}: {error}") from error
+        if "error" in reply:
+            raise ZcbedError(f"QEMU refused {name}: {reply['error']['desc']}")
+        return reply["return"]
+
+    def wait_for_exit(self, seconds: float) -> None:
+        """Let a dying guest finish its last words."""
+        self._reader.join(seconds)
+
+    def close(self) -> None:
+        if self._monitor is not None:
+            monitor, self._monitor = self._monitor, None
+            try:
+                monitor.close()
+            except (QMPError, EOFError, OSError):
+                pass  # QEMU went first.
+        self._process.kill()
+        self._process.wait()
+        self.wait_for_exit(1)
+        self.agent_port.close()
+        self._monitor_port.close()
+
+    def _read_console(self, log: IO[bytes] | None) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            for line in output:
+                if len(self._console) < _CONSOLE_LIMIT:
+                    self._console += line
+                    if log:
+                        log.write(line)
+        if log:
+            log.close()

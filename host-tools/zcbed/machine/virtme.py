@@ -1,0 +1,92 @@
+"""Have virtme-ng build the initramfs and the QEMU command line for a staged root.
+
+zcbed then starts that command itself. virtme-run would fork QEMU and leave it running when
+killed, and its exit status says nothing about the guest.
+"""
+
+import json
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import virtme
+
+from zcbed.errors import ZcbedError
+from zcbed.kernel.model import Kernel
+from zcbed.machine.root import AGENT, UNPACKED_IMAGE
+from zcbed.resources import cached, digest
+from zcbed.tools import find_tool, run_tool
+
+ROOT_TAG = "zcbed.root"
+_VIRTME_RUN = "import sys; from virtme.commands.run import main; sys.exit(main())"
+_COMMAND_LINE_LIMIT = 2047
+
+# The ports for a script's streams. Each is a whole device that takes long to probe.
+_SCRIPT_PORT = re.compile(r"virtio-serial|virtserialport|.*\bid=(dev_)?(std(in|out|err)|ret)\b")
+
+
+def qemu_name(kernel: Kernel) -> str:
+    return f"qemu-system-{kernel.arch}"
+
+
+def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> list[str]:
+    """Return a command that boots to the agent, with the console on its standard error."""
+    qemu = find_tool(qemu_name(kernel))
+    installed = Path(virtme.__file__)
+    stamps = (f"{path} {path.stat().st_mtime_ns}" for path in (qemu, installed, Path(__file__)))
+    key = digest(str(root), *stamps)
+    entry = cached("boots", key, lambda directory: _ask_virtme(kernel, root, directory))
+    options = dict[str, str]()
+    command = [str(qemu)]
+    for option, value in json.loads((entry / "options.json").read_text()):
+        if option in ("-kernel", "-initrd", "-append"):
+            options[option] = value
+        else:
+            command += [option] if value is None else [option, value]
+
+    unpacked = root / UNPACKED_IMAGE
+    own_arguments, separator, init_arguments = options["-append"].partition(" -- ")
+    command_line = " ".join([own_arguments, *boot_arguments]) + separator + init_arguments
+    if len(command_line.encode()) > _COMMAND_LINE_LIMIT:
+        raise ZcbedError(f"the kernel command line would exceed {_COMMAND_LINE_LIMIT} bytes")
+    return [
+        *command,
+        *("-kernel", str(unpacked) if unpacked.exists() else options["-kernel"]),
+        *("-initrd", str(entry / "initramfs")),
+        *("-append", command_line),
+        *export_read_only(root, ROOT_TAG),
+    ]
+
+
+def export_read_only(directory: Path, tag: str) -> list[str]:
+    path = str(directory).replace(",", ",,")
+    access = "security_model=none,readonly=on,multidevs=remap"
+    return ["-virtfs", f"local,path={path},mount_tag={tag},{access}"]
+
+
+def _ask_virtme(kernel: Kernel, root: Path, directory: Path) -> None:
+    output = run_tool(
+        [
+            *(sys.executable, "-c", _VIRTME_RUN, "--dry-run", "--show-command"),
+            *("--kimg", root / f"boot/vmlinuz-{kernel.release}", "--mods", "auto"),
+            *("--arch", kernel.arch),
+            *("--root", root, "--busybox", root / "usr/bin/busybox", "--force-9p"),
+            *("--force-initramfs", "--save-initramfs", directory / "initramfs"),
+            *("--qemu-bin", find_tool(qemu_name(kernel)), "--disable-kvm", "--disable-microvm"),
+            *("--show-boot-console", "--script-sh", f"exec {AGENT}"),
+        ]
+    )
+    options: list[list[str | None]] = []
+    for word in shlex.split(output)[1:]:
+        if word.startswith("-"):
+            options.append([word, None])
+        else:
+            options[-1][1] = word
+    kept = [
+        (option, value)
+        for option, value in options
+        if option not in ("-chardev", "-device") or not _SCRIPT_PORT.match(value or "")
+    ]
+    (directory / "options.json").write_text(json.dumps(kept))

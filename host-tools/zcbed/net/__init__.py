@@ -1,0 +1,1 @@
+"""Network paths in a guest: their description, set-up, holds and the wire."""

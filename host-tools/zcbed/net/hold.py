@@ -1,0 +1,115 @@
+"""Park packets in a `plug` qdisc, which needs no timer and changes nothing about them."""
+
+import enum
+import socket
+import struct
+
+from zcbed.guest import netlink
+from zcbed.net.device import Device
+
+_RTM_NEWQDISC, _RTM_DELQDISC, _RTM_GETQDISC = 36, 37, 38
+_NLM_F_ECHO = 0x8
+_TCA_KIND, _TCA_OPTIONS, _TCA_STATS = 1, 2, 3
+_ROOT, _PRIO = 0xFFFFFFFF, 0x1_0000
+_BUFFER, _RELEASE_ONE, _RELEASE_INDEFINITE = 0, 1, 2
+
+
+class Lane(enum.IntEnum):
+    """A socket's SO_PRIORITY chooses which hold its packets meet."""
+
+    FIRST = 0
+    SECOND = 1
+    BYPASS = 6
+
+
+_BANDS = {Lane.FIRST: 0, Lane.SECOND: 1}
+_BYPASS_BAND = 2
+
+
+class Gate:
+    """A root qdisc with an open plug for each lane. What the kernel itself sends bypasses them."""
+
+    def __init__(self, device: Device) -> None:
+        self._index = device.index
+        self._socket = device.namespace.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+        bands = [_BANDS.get(Lane(p), 0) if p in _BANDS else _BYPASS_BAND for p in range(16)]
+        options = struct.pack("i16B", _BYPASS_BAND + 1, *bands)
+        self._change(_PRIO, _ROOT, "prio", options, netlink.CREATE | netlink.REPLACE)
+        self._plugged: set[Lane] = set()
+
+    def plug(self, lane: Lane, action: int) -> None:
+        handle, parent = self._position(lane)
+        if lane not in self._plugged:
+            self._plugged.add(lane)
+            self._change(handle, parent, "plug", struct.pack("iI", 0, 1 << 30), netlink.CREATE)
+            self.plug(lane, _RELEASE_INDEFINITE)
+        self._change(handle, parent, "plug", struct.pack("iI", action, 0), 0)
+
+    def unplug(self, lane: Lane) -> None:
+        """Remove a lane's plug, which drops what it holds."""
+        self._plugged.remove(lane)
+        netlink.request(self._socket, _RTM_DELQDISC, self._message(*self._position(lane)))
+
+    def queue_length(self, lane: Lane) -> int:
+        message = self._message(*self._position(lane))
+        reply = netlink.request(self._socket, _RTM_GETQDISC, message, _NLM_F_ECHO)
+        statistics = netlink.attributes(reply[len(message) :])[_TCA_STATS]
+        return int(struct.unpack_from("Q7I", statistics)[6])
+
+    def remove(self) -> None:
+        with self._socket:
+            netlink.request(self._socket, _RTM_DELQDISC, self._message(_PRIO, _ROOT))
+
+    @staticmethod
+    def _position(lane: Lane) -> tuple[int, int]:
+        return (_BANDS[lane] + 2) << 16, _PRIO + _BANDS[lane] + 1
+
+    def _message(self, handle: int, parent: int) -> bytes:
+        return struct.pack("B3xiIII", socket.AF_UNSPEC, self._index, handle, parent, 0)
+
+    def _change(self, handle: int, parent: int, kind: str, options: bytes, flags: int) -> None:
+        body = self._message(handle, parent) + netlink.attribute(_TCA_KIND, kind.encode() + b"\0")
+        body += netlink.attribute(_TCA_OPTIONS, options)
+        netlink.request(self._socket, _RTM_NEWQDISC, body, netlink.ACK | flags)
+
+
+class Hold:
+    """Packets stay from its creation until `release`, or the end of its `with` block."""
+
+    def __init__(self, gate: Gate, lane: Lane, timeline: list[str]) -> None:
+        self._gate = gate
+        self._lane = lane
+        self._timeline = timeline
+        self._holding = True
+        gate.plug(lane, _BUFFER)
+        timeline.append("hold")
+
+    def packets(self) -> int:
+        """How many are held. A GSO packet counts as one."""
+        return self._gate.queue_length(self._lane)
+
+    def mark(self) -> None:
+        """Remember the packets that came since the last mark, for `release_marked`."""
+        self._gate.plug(self._lane, _BUFFER)
+
+    def release_marked(self) -> None:
+        self._timeline.append("release the marked packets")
+        self._gate.plug(self._lane, _RELEASE_ONE)
+
+    def release(self) -> None:
+        if self._holding:
+            self._holding = False
+            self._timeline.append("release")
+            self._gate.plug(self._lane, _RELEASE_INDEFINITE)
+
+    def drop(self) -> None:
+        """End the hold by dropping its packets."""
+        self._holding = False
+        self._timeline.append("drop the held packets")
+        self._gate.unplug(self._lane)
+
+    def __enter__(self) -> "Hold":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -1,0 +1,122 @@
+"""The guest and the path that tests share, for as long as both are sound."""
+
+import dataclasses
+import pathlib
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from zcbed.errors import MissingFeature, ZcbedError
+from zcbed.guest.boot import Boot, MachineSpec
+from zcbed.guest.guest import Guest
+from zcbed.guest.patience import Patience
+from zcbed.kernel.model import Kernel
+from zcbed.machine.virtme import qemu_name
+from zcbed.net.nic import check_nic_options, prepare_nics
+from zcbed.net.path import Path
+from zcbed.net.topology import Topology
+from zcbed.net.wire import Wire, load_scapy
+
+# Sanitizers and lock checking slow an emulated kernel down several times.
+_SLOW_OPTIONS = ("KASAN", "PROVE_LOCKING")
+
+
+class Lab:
+    def __init__(
+        self,
+        kernel: Kernel,
+        spec: MachineSpec,
+        topologies: Iterable[Topology] = (),
+        log_directory: pathlib.Path | None = None,
+        log_prefix: str = "console",
+    ) -> None:
+        """`topologies` are all that `path` may be asked for, since their NICs exist from boot."""
+        topologies = list(topologies)
+        check_nic_options(qemu_name(kernel), topologies)
+        models = dict.fromkeys(t.file.nic.model for t in topologies if t.file.nic)
+        slow = any(option in (kernel.config or {}) for option in _SLOW_OPTIONS)
+        memory = max(spec.memory_mib, 1024) if slow else spec.memory_mib
+        self.kernel = kernel
+        self.spec = dataclasses.replace(spec, nics=tuple(models), memory_mib=memory)
+        self.patience = Patience(4 if slow else 1)
+        self.accel: str | None = None
+        self.network: str | None = None
+        self.notes: list[str] = []
+        self.console_logs: list[pathlib.Path] = []
+        self.current_guest: Guest | None = None
+        self.current_path: Path | None = None
+        self.wire: Wire | None = None
+        self._log_directory = log_directory
+        self._log_prefix = log_prefix
+        self._arguments: tuple[str, ...] = ()
+        self._nics_prepared = False
+        self._unusable: dict[str, ZcbedError | MissingFeature] = {}
+
+    def guest(self, boot_arguments: Sequence[str] = ()) -> Guest:
+        """Return the running guest, or boot one if there is none with these extra arguments."""
+        if self._arguments != tuple(boot_arguments):
+            self.discard_guest()
+        if self.current_guest is None:
+            self._arguments = tuple(boot_arguments)
+            self.current_guest = self._boot()
+        return self.current_guest
+
+    def path(self, topology: Topology, boot_arguments: Sequence[str] = ()) -> Path:
+        if topology.name in self._unusable:
+            raise self._unusable[topology.name].with_traceback(None)
+        guest = self.guest(boot_arguments)
+        path = self.current_path
+        if path and (path.spoiled or path.topology is not topology):
+            self.discard_path()
+        if self.current_path is None:
+            assert self.wire
+            try:
+                if topology.file.nic and not self._nics_prepared:
+                    prepare_nics(guest)
+                    self._nics_prepared = True
+                self.current_path = Path(guest, topology, self.wire)
+            except (ZcbedError, MissingFeature) as error:
+                self._unusable[topology.name] = error
+                raise
+        return self.current_path
+
+    def discard_path(self) -> None:
+        path, self.current_path = self.current_path, None
+        if path:
+            path.close()
+
+    def discard_guest(self) -> None:
+        if self.wire:
+            self.wire.close()
+        if self.current_guest:
+            self.current_guest.close()
+        self.current_guest = self.current_path = self.wire = None
+        self._nics_prepared = False
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard_guest()
+
+    def _boot(self) -> Guest:
+        log = None
+        if self._log_directory:
+            log = self._log_directory / f"{self._log_prefix}-{len(self.console_logs) + 1}.log"
+            self.console_logs.append(log)
+        arguments = (*self.spec.boot_arguments, *self._arguments)
+        spec = dataclasses.replace(self.spec, boot_arguments=arguments)
+        boot = Boot(self.kernel, spec, self.patience, log)
+        if spec.nics:
+            load_scapy()  # While the guest boots, it costs nothing.
+        guest = boot.finish()
+        self.accel, self.network = boot.accel, guest.fabric.description
+        self.wire = Wire(guest.fabric, self.patience)
+        if guest.fabric.driver_feature != "VIRTIO_NET":
+            self.note(f"the NICs are {guest.fabric.description}")
+        if guest.boot_complaint:
+            self.note(f"during boot the kernel reported: {guest.boot_complaint.splitlines()[0]}")
+        return guest

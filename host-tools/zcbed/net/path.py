@@ -1,0 +1,209 @@
+"""A topology, set up in a guest."""
+
+import contextlib
+import errno
+import itertools
+import select
+import socket
+from collections.abc import Iterator
+
+from zcbed.errors import MissingFeature, ZcbedError
+from zcbed.guest.guest import Guest
+from zcbed.guest.namespace import Namespace
+from zcbed.guest.process import GuestError
+from zcbed.guest.sockets import Socket, inet_address
+from zcbed.machine.fabric import Nic
+from zcbed.net import nic as nics
+from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, SCRIPTED_PEER, SENDER, Station
+from zcbed.net.device import Device
+from zcbed.net.hold import Gate, Hold, Lane
+from zcbed.net.topology import FAMILIES, Family, Topology
+from zcbed.net.wire import Wire
+
+_SYSCTLS = {
+    # No loss probes, and segment sizes that do not depend on how fast the host is.
+    "net.ipv4.tcp_early_retrans": 0,
+    "net.ipv4.tcp_min_tso_segs": 64,
+    "net.ipv4.tcp_autocorking": 0,
+    "net.ipv4.tcp_slow_start_after_idle": 0,
+    "net.ipv4.tcp_no_metrics_save": 1,
+}
+_IPV6_SYSCTLS = {
+    # No traffic but the test's.
+    "net.ipv6.conf.default.addr_gen_mode": 1,
+    "net.ipv6.conf.default.accept_dad": 0,
+    "net.ipv6.conf.default.accept_ra": 0,
+    "net.ipv6.conf.default.mldv2_unsolicited_report_interval": 1,
+}
+# A slow host must not cause a retransmission, nor a delayed ACK a wait.
+_ROUTE_OPTIONS = "rto_min 100s quickack 1 initcwnd 1000 initrwnd 1000"
+_PROBE_PORT = 9000
+_PROBE = b"zcbed probe"
+
+
+class Path:
+    """Leads from `sender` to `peer`, two namespaces of one guest; loopback has only one."""
+
+    def __init__(self, guest: Guest, topology: Topology, wire: Wire) -> None:
+        self.guest = guest
+        self.topology = topology
+        self.wire = wire if topology.file.nic else None
+        self.nic: Nic | None = None
+        self.router: Namespace | None = None
+        self.spoiled = False
+        """Set by a test that changed the path for good. The next test gets a new one."""
+        self._gates: dict[tuple[str | None, str], Gate] = {}
+        self._ports = itertools.cycle(range(20000, 30000))
+        self._probes: dict[Family, tuple[Socket, Socket]] = {}
+        self._device_is_held = False
+        self._teardown = contextlib.ExitStack()
+        try:
+            self._build()
+        except (ZcbedError, MissingFeature):
+            self.close()
+            raise
+
+    @property
+    def nic_device(self) -> Device:
+        settings = self.topology.file.nic
+        if settings is None:
+            raise ZcbedError(f"the topology {self.topology.name} has no NIC")
+        return Device(self._namespaces[settings.namespace], "eth0")
+
+    def new_port(self) -> int:
+        return next(self._ports)
+
+    def held(self, lane: Lane = Lane.FIRST, device: Device | None = None) -> Hold:
+        """Hold a lane's packets in front of the sender's device, or of another one."""
+        self.guest.require("NET_SCH_PRIO", "NET_SCH_PLUG")
+        device = device or self.device
+        key = (device.namespace.name, device.name)
+        if key not in self._gates:
+            self._gates[key] = Gate(device)
+        return Hold(self._gates[key], lane, self.guest.timeline)
+
+    @contextlib.contextmanager
+    def device_stalled(self) -> Iterator[None]:
+        """Stop the NIC from taking buffers off its ring, once it has copied one more frame."""
+        if self.nic is None:
+            raise ZcbedError(f"the topology {self.topology.name} has no NIC")
+        self.guest.agent.sync()
+        self.guest.fabric.stall(self.nic, True)
+        self.guest.timeline.append("stall the device")
+        self._device_is_held = True
+        try:
+            yield
+            self.guest.agent.sync()
+        finally:
+            self._device_is_held = False
+            self.guest.fabric.stall(self.nic, False)
+            self.guest.timeline.append("resume the device")
+        # The tap wakes nobody when its limit rises. Any event makes QEMU look again.
+        self.guest.agent.sync()
+
+    def barrier(self) -> None:
+        """Return once whatever the packets so far set off has happened, held ones aside."""
+        if self._device_is_held:
+            self.guest.agent.sync()
+            self.guest.qemu.command("query-status")
+            self.guest.agent.sync()
+        elif not self._probe("ipv4", self.guest.patience.seconds):
+            raise self.guest.patience.expired("a plain datagram did not reach the peer")
+
+    def remove_holds(self) -> None:
+        while self._gates:
+            self._gates.popitem()[1].remove()
+
+    def close(self) -> None:
+        self._teardown.close()
+        self.guest.agent.sync()
+
+    def _build(self) -> None:
+        guest, file = self.guest, self.topology.file
+        guest.require(*file.needs)
+        for option in file.loads:
+            guest.require(option)
+            self._teardown.callback(guest.unload, option)
+        self.families = FAMILIES if guest.has("IPV6") else FAMILIES[:1]
+        guest.require(*["IPV6"] * guest.has("IPV6"))
+
+        loopback = file.sender.device == "lo"
+        self._namespaces: dict[str, Namespace] = {}
+        self.sender = self._add_namespace("sender")
+        self.router = self._add_namespace("router") if file.router else None
+        self.peer = self.sender if loopback else self._add_namespace("peer")
+        self.device = Device(self.sender, file.sender.device)
+        self.sender_station, self.peer_station = (LOCALHOST,) * 2 if loopback else (SENDER, PEER)
+
+        if file.nic:
+            self.nic = guest.fabric.sender(file.nic.model)
+            for nic, napi_tx in ((self.nic, file.nic.napi_tx), (guest.fabric.peer, None)):
+                nics.bind(guest, nic, napi_tx)
+                self._teardown.callback(nics.unbind, guest, nic)
+            moves = [f"eth0 netns {file.nic.namespace}", "eth1 netns peer name eth0"]
+            guest.initial_namespace.configure(f"ip link set {move}" for move in moves)
+
+        own = [] if loopback else self._station(file.sender.device, SENDER, PEER, SCRIPTED_PEER)
+        self.sender.configure(["ip link set lo up mtu 1500", *file.sender.setup, *own])
+        if self.router and file.router:
+            self.router.configure(file.router.setup)
+        if not loopback:
+            self.peer.configure([*file.peer.setup, *self._station(file.peer.device, PEER, SENDER)])
+        if file.nic:
+            nics.apply_settings(guest, self.nic_device, file.nic)
+        self._verify()
+
+    def _add_namespace(self, name: str) -> Namespace:
+        namespace = self._teardown.enter_context(self.guest.namespace(name))
+        for key, value in (_SYSCTLS | (_IPV6_SYSCTLS if "ipv6" in self.families else {})).items():
+            namespace.set_sysctl(key, value)
+        self._namespaces[name] = namespace
+        return namespace
+
+    def _station(self, device: str, own: Station, *others: Station) -> list[str]:
+        lines = [f"link set {device} address {own.mac} up"]
+        for family in self.families:
+            no_dad = " nodad noprefixroute" * (family == "ipv6")
+            lines.append(f"address add {own.address(family)} dev {device}{no_dad}")
+            for other in others:
+                address = other.address(family)
+                lines.append(f"route add {address} dev {device} {_ROUTE_OPTIONS}")
+                lines.append(f"neighbor add {address} lladdr {other.mac} dev {device}")
+        return [f"ip {line}" for line in lines]
+
+    def _verify(self) -> None:
+        """Wait for the links, and see that data arrives: a dropped packet reports zerocopy."""
+        for family in self.families:
+            near, far = (side.socket(ADDRESS_FAMILIES[family]) for side in (self.sender, self.peer))
+            self._probes[family] = near, far
+            for sock, port in ((near, _PROBE_PORT + 1), (far, _PROBE_PORT)):
+                self._teardown.callback(sock.close)
+                sock.queue_option(socket.SOL_SOCKET, socket.SO_PRIORITY, Lane.BYPASS)
+                if family == "ipv6":
+                    sock.queue_option(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                sock.queue_bind(inet_address("0.0.0.0" if family == "ipv4" else "::", port))
+        if self.wire:
+            self.wire.clear()
+        for family, backwards in itertools.product(self.families, (False, True)):
+            if not self.guest.patience.reached(lambda: self._probe(family, 0.02, backwards)):  # noqa: B023
+                raise ZcbedError(f"plain {family} datagrams do not cross {self.topology.source}")
+        if self.wire:
+            in_clear = any(_PROBE in frame.data for frame in self.wire.frames())
+            if in_clear == self.topology.file.encrypted:
+                how = "in clear" if in_clear else "encrypted, or not at all"
+                raise ZcbedError(f"datagrams cross the NIC of {self.topology.source} {how}")
+
+    def _probe(self, family: Family, seconds: float, backwards: bool = False) -> bool:
+        source, target = self._probes[family][:: -1 if backwards else 1]
+        station = self.sender_station if backwards else self.peer_station
+        data = b"%s %d" % (_PROBE, self.new_port())
+        try:
+            source.send(data, 0, inet_address(station.address(family), _PROBE_PORT + backwards))
+        except GuestError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EHOSTUNREACH):
+                raise
+        while True:
+            target.queue_wait(select.POLLIN, seconds)
+            message = target.receive()
+            if message is None or message.data == data:
+                return message is not None

@@ -1,0 +1,1 @@
+"""One model of a run, and the files and text made from it."""

@@ -1,0 +1,103 @@
+"""results.json, which every other report is made from. See docs/results.md."""
+
+import collections
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Literal, get_args
+
+import pydantic
+
+from zcbed.errors import ZcbedError
+from zcbed.schema import describe
+
+FORMAT_VERSION = 1
+RESULTS_FILE = "results.json"
+SIZE_LIMIT = 1 << 30
+
+Outcome = Literal["pass", "fail", "known", "skip", "error"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+
+class Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(defer_build=True)
+
+
+class Result(Record):
+    id: str
+    outcome: Outcome
+    seconds: float = 0
+    topology: str | None = None
+    protocol: str | None = None
+    family: str | None = None
+    promise: str = ""
+    message: str = ""
+    splat: str | None = None
+    known_fault: str | None = None
+    timeline: list[str] = []
+    repeat: str | None = None
+    explain: str | None = None
+    console: str | None = None
+    pcap: str | None = None
+
+
+class KernelInfo(Record):
+    spec: str
+    release: str
+    version: str
+    arch: str
+    image: str
+    fingerprint: str
+    commit: str | None = None
+    config_hash: str | None = None
+    patches: list[str] = []
+    profile: str = "default"
+
+
+class MachineInfo(Record):
+    qemu: str
+    accel: str | None = None
+    network: str | None = None
+    append: str = ""
+
+
+class Run(Record):
+    version: int = FORMAT_VERSION
+    started: datetime
+    finished: datetime
+    kernel: KernelInfo
+    machine: MachineInfo
+    selected: int
+    """How many tests were to run. A run that stopped early has fewer results."""
+    notes: list[str] = []
+    files: list[str] = []
+    """The logs and captures that belong to this run, relative to its directory."""
+    tests: list[Result]
+
+    def counts(self) -> collections.Counter[Outcome]:
+        return collections.Counter(result.outcome for result in self.tests)
+
+    def exit_status(self) -> int:
+        counts = self.counts()
+        if counts["fail"]:
+            return 1
+        executed = counts["pass"] + counts["known"]
+        return 2 if counts["error"] or not executed or len(self.tests) < self.selected else 0
+
+
+def load_run(directory: Path) -> Run:
+    path = directory / RESULTS_FILE if directory.is_dir() else directory
+    try:
+        if path.stat().st_size > SIZE_LIMIT:
+            raise ZcbedError(f"{path}: larger than the limit of {SIZE_LIMIT >> 30} GiB")
+        stored = json.loads(path.read_bytes())
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ZcbedError(f"{path} has format version {version}; upgrade zcbed to read it")
+        return Run.model_validate(stored)
+    except OSError as error:
+        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
+    except pydantic.ValidationError as error:
+        raise ZcbedError(f"{path} is damaged: {describe(error)}") from error
+    except (ValueError, RecursionError) as error:
+        raise ZcbedError(f"{path} is damaged: {error}") from error

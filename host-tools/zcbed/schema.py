@@ -1,0 +1,119 @@
+"""Reading the TOML files that users write."""
+
+import difflib
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from zcbed.errors import ZcbedError
+
+SIZE_LIMIT = 1 << 20
+
+
+class Table(pydantic.BaseModel):
+    """A TOML table. Keys may be in any case, and an unknown one is an error."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        checked = {}
+        for key, value in table.items():
+            name = key.lower().replace("-", "_")
+            if name in checked:
+                raise ValueError(f"the key '{name}' is given twice")
+            if name not in cls.model_fields:
+                nearest = difflib.get_close_matches(name, cls.model_fields, n=1)
+                known = ", ".join(cls.model_fields)
+                hint = f"did you mean '{nearest[0]}'?" if nearest else f"the keys are {known}"
+                raise ValueError(f"unknown key '{key}'; {hint}")
+            checked[name] = value
+        return checked
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _option_name(name: str) -> str:
+    return name.strip().upper().removeprefix("CONFIG_")
+
+
+def _first_version(version: int) -> int:
+    if version != 1:
+        raise ValueError(f"this zcbed reads version 1 of the format, not version {version}")
+    return version
+
+
+def _specifiers(kernels: str) -> SpecifierSet:
+    clauses = (clause.strip() for clause in kernels.split(","))
+    bare = {2: "=={}.*", 3: "=={}"}
+    try:
+        return SpecifierSet(
+            ",".join(
+                bare[clause.count(".") + 1].format(clause)
+                if re.fullmatch(r"\d+\.\d+(\.\d+)?", clause)
+                else clause or "?"
+                for clause in clauses
+            )
+        )
+    except InvalidSpecifier:
+        raise ValueError(f"'{kernels}' is not like '6.1', '6.1, <6.1.195' or '>=7.3'") from None
+
+
+def _checked_range(kernels: str) -> str:
+    _specifiers(kernels)
+    return kernels
+
+
+AnyCase = pydantic.BeforeValidator(_lower)
+OneOrMany = pydantic.BeforeValidator(_listed)
+FirstVersion = Annotated[int, pydantic.AfterValidator(_first_version)]
+KconfigOption = Annotated[str, pydantic.AfterValidator(_option_name)]
+KernelRange = Annotated[str, pydantic.AfterValidator(_checked_range)]
+Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+def in_range(version: tuple[int, ...], *ranges: str) -> bool:
+    """Whether a kernel is in any of the ranges, such as `6.1`, `6.1, <6.1.195` or `>=7.3`."""
+    return any(".".join(map(str, version)) in _specifiers(kernels) for kernels in ranges)
+
+
+TableT = TypeVar("TableT", bound=Table)
+
+
+def load_toml(path: Path, model: type[TableT]) -> TableT:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(SIZE_LIMIT + 1)
+        if len(text) > SIZE_LIMIT:
+            raise ZcbedError(f"{path}: larger than the limit of {SIZE_LIMIT >> 20} MiB")
+        return model.model_validate(tomllib.loads(text))
+    except OSError as error:
+        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ZcbedError(f"{path}: not UTF-8 text, as TOML must be") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ZcbedError(f"{path}: not valid TOML: {error}") from error
+    except pydantic.ValidationError as error:
+        raise ZcbedError(f"{path}: {describe(error)}") from error
+
+
+def describe(error: pydantic.ValidationError) -> str:
+    first = error.errors()[0]
+    where = "".join(f" #{part + 1}" if isinstance(part, int) else f".{part}" for part in first["loc"])
+    problem = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "literal_error":
+        problem += f", not {first['input']!r}"
+    return f"{where.lstrip('.')}: {problem}" if where else problem

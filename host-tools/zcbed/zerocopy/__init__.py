@@ -1,0 +1,1 @@
+"""Zerocopy sends, and the checks that every one of them must pass."""

@@ -1,0 +1,20 @@
+"""Linux's constants that the `socket` module lacks."""
+
+MSG_ZEROCOPY = 0x4000000
+PLAIN = 0
+"""The flags of an ordinary send."""
+
+SO_SNDBUFFORCE = 32
+SO_RCVBUFFORCE = 33
+SO_TIMESTAMPING = 37
+SO_ZEROCOPY = 60
+
+IP_RECVERR = 11
+IPV6_RECVERR = 25
+
+UDP_CORK = 1
+UDP_SEGMENT = 103
+UDP_GRO = 104
+
+SO_EE_ORIGIN_ZEROCOPY = 5
+SO_EE_CODE_ZEROCOPY_COPIED = 1

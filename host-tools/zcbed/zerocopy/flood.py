@@ -1,0 +1,43 @@
+"""Many sends from the agent's native loop, vm/agent/flood.c."""
+
+import struct
+
+from zcbed.errors import KernelFailure
+from zcbed.guest.arguments import Out, Struct
+from zcbed.guest.sockets import ControlMessage
+from zcbed.zerocopy.flow import Flow
+from zcbed.zerocopy.ledger import Completion, describe_ids
+
+_SLOTS = 64
+_RECORD = struct.Struct("ii16s")
+
+
+def flood(flow: Flow, count: int, size: int) -> list[Completion]:
+    """Make `count` zerocopy sends on an idle flow, reusing each buffer once it is reported free.
+
+    The peer's data is checked in the guest, and the notifications by the flow's ledger.
+    """
+    patience = flow.guest.patience
+    pool = flow.memory.map(_SLOTS * size)
+    job = Struct(
+        "PiiIIIIQQQ",
+        *(pool.address, int(flow.socket.fd), int(flow.receiver.fd), size, count),
+        *(flow.ledger.next_id, int(patience.seconds * 1000), 0, 0, 0),
+    )
+    records = Out(count * _RECORD.size, counted=True)
+    flow.guest.agent.submit("flood", job, records).result(4 * patience.hang_seconds)
+    *_, sent, received, wrong = job.values
+    flow.guest.timeline.append(f"{sent} sends of {size} bytes; the peer has {received} bytes")
+
+    for _ in range(sent):
+        flow.ledger.issue()
+    completions = [
+        flow.ledger.complete(ControlMessage(*record)) for record in _RECORD.iter_unpack(records.data)
+    ]
+    if flow.ledger.pending:
+        raise patience.expired(f"no notification for ids {describe_ids(flow.ledger.pending)}")
+    if received != count * size:
+        raise patience.expired(f"the peer got {received} of {count * size} bytes")
+    if wrong:
+        raise KernelFailure(f"{wrong} bytes reached the peer changed, or out of order")
+    return completions

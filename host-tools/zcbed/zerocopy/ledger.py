@@ -1,0 +1,108 @@
+"""The account of one socket's zerocopy ids: each must complete exactly once."""
+
+import socket
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from zcbed.errors import KernelFailure
+from zcbed.guest.sockets import ControlMessage, Message
+from zcbed.zerocopy.abi import (
+    IP_RECVERR,
+    IPV6_RECVERR,
+    SO_EE_CODE_ZEROCOPY_COPIED,
+    SO_EE_ORIGIN_ZEROCOPY,
+)
+from zcbed.zerocopy.memory import Buffer
+
+EXTENDED_ERROR = struct.Struct("IBBBxII")
+ERROR_CHANNELS: dict[int, tuple[int, int]] = {
+    socket.AF_INET: (socket.IPPROTO_IP, IP_RECVERR),
+    socket.AF_INET6: (socket.IPPROTO_IPV6, IPV6_RECVERR),
+    socket.AF_VSOCK: (287, 1),
+}
+"""The level and type of the control message that carries a notification."""
+
+
+class Completion(NamedTuple):
+    """One notification: an inclusive range of ids, and the copied flag."""
+
+    first: int
+    last: int
+    copied: bool
+
+    def __repr__(self) -> str:
+        return f"[{self.first}, {self.last}] {'copied' if self.copied else 'zerocopy'}"
+
+
+def ids(completions: Iterable[Completion]) -> list[int]:
+    """The ids in the order of their notifications, however those were merged."""
+    return [id_ for first, last, _ in completions for id_ in range(first, last + 1)]
+
+
+def describe_ids(numbers: Iterable[int]) -> str:
+    ranges: list[list[int]] = []
+    for number in sorted(numbers):
+        if ranges and ranges[-1][1] == number - 1:
+            ranges[-1][1] = number
+        else:
+            ranges.append([number, number])
+    shown = [str(first) if first == last else f"{first}-{last}" for first, last in ranges[:8]]
+    return ", ".join(shown + ["..."] * (len(ranges) > 8))
+
+
+class Ledger:
+    def __init__(self, address_family: int) -> None:
+        self.next_id = 0
+        self.pending: dict[int, Sequence[Buffer]] = {}
+        self.other_errors: list[Message] = []
+        """Timestamps and network errors that were in the error queue."""
+        self._channel = ERROR_CHANNELS[address_family]
+
+    def issue(self, buffers: Sequence[Buffer] = ()) -> int:
+        """Record a send that used an id."""
+        self.pending[self.next_id] = buffers
+        self.next_id += 1
+        return self.next_id - 1
+
+    def read(self, message: Message) -> Completion | None:
+        """Judge a message from the error queue."""
+        reports = [control for control in message.control if control[:2] in ERROR_CHANNELS.values()]
+        if len(reports) != 1 or len(reports[0].data) < EXTENDED_ERROR.size:
+            raise KernelFailure(f"an error queue entry has no single extended error: {message}")
+        if EXTENDED_ERROR.unpack_from(reports[0].data)[1] not in (0, SO_EE_ORIGIN_ZEROCOPY):
+            self.other_errors.append(message)
+            return None
+        if message.data or message.flags != socket.MSG_ERRQUEUE:
+            raise KernelFailure(
+                f"malformed notification: {len(message.data)} bytes of data, "
+                f"msg_flags {message.flags:#x}"
+            )
+        return self.complete(reports[0])
+
+    def complete(self, report: ControlMessage) -> Completion:
+        error, origin, _, code, first, last = EXTENDED_ERROR.unpack_from(report.data)
+        for wrong, what in (
+            (report[:2] != self._channel, f"cmsg level and type {report[:2]}"),
+            (origin != SO_EE_ORIGIN_ZEROCOPY, f"ee_origin {origin}"),
+            (error, f"ee_errno {error}"),
+            (code & ~SO_EE_CODE_ZEROCOPY_COPIED, f"ee_code {code}"),
+            (first > last, f"the range [{first}, {last}]"),
+        ):
+            if wrong:
+                raise KernelFailure(f"malformed notification: {what}")
+        if last >= self.next_id:
+            raise KernelFailure(
+                f"a notification for [{first}, {last}], but only {self.next_id} ids were used"
+            )
+        covered = range(first, last + 1)
+        if doubled := [id_ for id_ in covered if id_ not in self.pending]:
+            raise KernelFailure(f"ids completed twice: {describe_ids(doubled)}")
+        freed = [buffer for id_ in covered for buffer in self.pending.pop(id_)]
+        for buffer in freed:
+            if not self._in_use(buffer):
+                buffer.poison()
+        return Completion(first, last, bool(code))
+
+    def _in_use(self, buffer: Buffer) -> bool:
+        return any(buffer.overlaps(other) for sent in self.pending.values() for other in sent)

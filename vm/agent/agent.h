@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The wire format, mirrored by zcbed/guest/channel.py, and the agent's native calls. */
+#ifndef ZCBED_AGENT_H
+#define ZCBED_AGENT_H
+
+#include <stdint.h>
+
+#define REQUEST_BACKGROUND	0x1	/* run in a new thread; reply first with its id */
+#define REQUEST_COUNTED		0x2	/* the result is a number of further bytes to return */
+
+#define TAG_STARTED		0x80000000u	/* marks that first reply */
+#define RESULTS_KEPT		4096
+
+/*
+ * Copy in_size bytes, which follow, to address; make the call; return out_size
+ * bytes from address + out_offset. Bit n of references says that args[n] is the
+ * tag of an earlier request and stands for its result, so that a whole sequence
+ * of calls takes one round trip.
+ */
+struct request {
+	uint32_t tag;
+	uint16_t worker;	/* the channel that native_fork() returned, or 0 */
+	uint8_t flags;
+	uint8_t references;
+	int32_t number;		/* a system call, or minus one minus a native call's index */
+	uint32_t in_size;
+	uint32_t out_offset;
+	uint32_t out_size;
+	uint64_t address;
+	long args[6];
+};
+
+struct reply {
+	uint32_t tag;
+	uint32_t size;
+	int64_t result;		/* -errno on failure */
+};
+
+/* Each returns a result or -errno. */
+long native_fork(const long *args);
+long native_spawn(const long *args);
+long native_fill(const long *args);
+long native_unmap(const long *args);
+long native_flood(const long *args);
+
+/* Finish the boot, and return the port to the host. */
+int open_host_port(void);
+
+#endif
