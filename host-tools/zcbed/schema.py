@@ -112,7 +112,9 @@ def load_toml(path: Path, model: type[TableT]) -> TableT:
 
 def describe(error: pydantic.ValidationError) -> str:
     first = error.errors()[0]
-    where = "".join(f" #{part + 1}" if isinstance(part, int) else f".{part}" for part in first["loc"])
+    where = "".join(
+        f" #{part + 1}" if isinstance(part, int) else f".{part}" for part in first["loc"]
+    )
     problem = first["msg"].removeprefix("Value error, ")
     if first["type"] == "literal_error":
         problem += f", not {first['input']!r}"

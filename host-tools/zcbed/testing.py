@@ -9,9 +9,20 @@ from zcbed.net.capture import Tcpdump
 from zcbed.net.hold import Lane
 from zcbed.net.topology import FAMILIES, PROTOCOLS
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN
+from zcbed.zerocopy.flood import flood
 from zcbed.zerocopy.ledger import Completion, ids
 
-__all__ = ["MSG_ZEROCOPY", "PLAIN", "Completion", "GuestError", "Lane", "Tcpdump", "ids", "on"]
+__all__ = [
+    "MSG_ZEROCOPY",
+    "PLAIN",
+    "Completion",
+    "GuestError",
+    "Lane",
+    "Tcpdump",
+    "flood",
+    "ids",
+    "on",
+]
 
 
 def on(

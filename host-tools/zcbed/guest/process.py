@@ -101,9 +101,7 @@ class Process:
         self._worker = worker
         self._posted: list[Call] = []
         self._slot_size = len(scratch) // 2 // _BACKGROUND_SLOTS
-        self._slots: Iterator[int] = itertools.cycle(
-            scratch[len(scratch) // 2 :: self._slot_size]
-        )
+        self._slots: Iterator[int] = itertools.cycle(scratch[len(scratch) // 2 :: self._slot_size])
 
     def call(self, name: str, *arguments: Argument) -> int:
         """Make a system call and return its result, or raise GuestError."""

@@ -1,5 +1,6 @@
 """One QEMU process: its console, its monitor, and the port to the agent."""
 
+import contextlib
 import socket
 import subprocess
 import threading
@@ -72,10 +73,8 @@ class Qemu:
     def close(self) -> None:
         if self._monitor is not None:
             monitor, self._monitor = self._monitor, None
-            try:
+            with contextlib.suppress(QMPError, EOFError, OSError):  # QEMU may have gone first.
                 monitor.close()
-            except (QMPError, EOFError, OSError):
-                pass  # QEMU went first.
         self._process.kill()
         self._process.wait()
         self.wait_for_exit(1)

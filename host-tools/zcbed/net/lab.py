@@ -2,7 +2,7 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from zcbed.errors import MissingFeature, ZcbedError
@@ -42,6 +42,9 @@ class Lab:
         self.network: str | None = None
         self.notes: list[str] = []
         self.console_logs: list[pathlib.Path] = []
+        self.boot_failed = False
+        self.before_discard: list[Callable[[Guest], None]] = []
+        """Called with each guest before it ends. The guest may be dead already."""
         self.current_guest: Guest | None = None
         self.current_path: Path | None = None
         self.wire: Wire | None = None
@@ -49,7 +52,7 @@ class Lab:
         self._log_prefix = log_prefix
         self._arguments: tuple[str, ...] = ()
         self._nics_prepared = False
-        self._unusable: dict[str, ZcbedError | MissingFeature] = {}
+        self._unusable: dict[Topology, ZcbedError | MissingFeature] = {}
 
     def guest(self, boot_arguments: Sequence[str] = ()) -> Guest:
         """Return the running guest, or boot one if there is none with these extra arguments."""
@@ -57,12 +60,14 @@ class Lab:
             self.discard_guest()
         if self.current_guest is None:
             self._arguments = tuple(boot_arguments)
+            self.boot_failed = True
             self.current_guest = self._boot()
+            self.boot_failed = False
         return self.current_guest
 
     def path(self, topology: Topology, boot_arguments: Sequence[str] = ()) -> Path:
-        if topology.name in self._unusable:
-            raise self._unusable[topology.name].with_traceback(None)
+        if topology in self._unusable:
+            raise self._unusable[topology].with_traceback(None)
         guest = self.guest(boot_arguments)
         path = self.current_path
         if path and (path.spoiled or path.topology is not topology):
@@ -75,7 +80,7 @@ class Lab:
                     self._nics_prepared = True
                 self.current_path = Path(guest, topology, self.wire)
             except (ZcbedError, MissingFeature) as error:
-                self._unusable[topology.name] = error
+                self._unusable[topology] = error
                 raise
         return self.current_path
 
@@ -88,7 +93,11 @@ class Lab:
         if self.wire:
             self.wire.close()
         if self.current_guest:
-            self.current_guest.close()
+            try:
+                for callback in self.before_discard:
+                    callback(self.current_guest)
+            finally:
+                self.current_guest.close()
         self.current_guest = self.current_path = self.wire = None
         self._nics_prepared = False
 

@@ -12,8 +12,14 @@ from zcbed.tools import run_tool
 
 _NAPI_TX = "/sys/module/virtio_net/parameters/napi_tx"
 _FEATURE_BITS = {
-    **{"csum": 0, "guest_csum": 1, "host_tso4": 11, "host_tso6": 12, "mrg_rxbuf": 15},
-    **{"indirect_desc": 28, "event_idx": 29, "packed": 34},
+    "csum": 0,
+    "guest_csum": 1,
+    "host_tso4": 11,
+    "host_tso6": 12,
+    "mrg_rxbuf": 15,
+    "indirect_desc": 28,
+    "event_idx": 29,
+    "packed": 34,
 }
 _OWN_OPTIONS = ("driver", "id", "netdev", "addr", "bus", "romfile", "mq", "vectors")
 

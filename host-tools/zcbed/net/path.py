@@ -70,6 +70,10 @@ class Path:
             raise ZcbedError(f"the topology {self.topology.name} has no NIC")
         return Device(self._namespaces[settings.namespace], "eth0")
 
+    @property
+    def readable_on_wire(self) -> bool:
+        return self.wire is not None and not self.topology.file.encrypted
+
     def new_port(self) -> int:
         return next(self._ports)
 

@@ -55,7 +55,13 @@ class Expectation(Table):
     built_in: KconfigOption | None = None
     result: Annotated[Literal["zerocopy", "copied", "refused"], AnyCase]
     rewrite: Annotated[Literal["visible", "frozen"] | None, AnyCase] = None
+    completes: Annotated[Literal["on-release", "early"], AnyCase] = "on-release"
     reason: Text
+
+    @property
+    def completes_early(self) -> bool:
+        """Whether the id is reported while the packet is still held."""
+        return self.completes == "early"
 
     @property
     def copied(self) -> bool:

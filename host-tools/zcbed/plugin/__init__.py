@@ -1,1 +1,32 @@
-"""The pytest plugin."""
+"""The pytest plugin. It does nothing in a run that uses none of its fixtures and options."""
+
+import pytest
+
+from zcbed.options import declare_kernel_options, declare_machine_options, declare_suite_options
+from zcbed.plugin import fixtures
+from zcbed.plugin.judge import Judge
+from zcbed.plugin.recorder import Recorder
+from zcbed.plugin.selection import Selection
+from zcbed.plugin.testbed import TESTBED, Testbed
+
+_MARKERS = (
+    "on(*topologies, protocol, family): the cells in which a test runs; see zcbed.testing.on",
+    "boot(*arguments): run in a guest with these extra kernel arguments",
+    "slow: run only with --slow",
+)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("zcbed", "zerocopy testbed")
+    declare_kernel_options(group.addoption)
+    declare_machine_options(group.addoption)
+    declare_suite_options(group.addoption)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+    testbed = config.stash[TESTBED] = Testbed(config)
+    config.add_cleanup(testbed.close)
+    for part in (fixtures, Selection(testbed), Judge(testbed), Recorder(testbed)):
+        config.pluginmanager.register(part)

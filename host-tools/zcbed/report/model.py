@@ -9,6 +9,7 @@ from typing import Literal, get_args
 import pydantic
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.model import Kernel, KernelRequest
 from zcbed.schema import describe
 
 FORMAT_VERSION = 1
@@ -52,6 +53,21 @@ class KernelInfo(Record):
     config_hash: str | None = None
     patches: list[str] = []
     profile: str = "default"
+
+    @classmethod
+    def of(cls, request: KernelRequest, kernel: Kernel) -> "KernelInfo":
+        return cls(
+            spec=request.spec,
+            release=kernel.release,
+            version=".".join(map(str, kernel.version)),
+            arch=kernel.arch,
+            image=str(kernel.image),
+            fingerprint=kernel.fingerprint,
+            commit=kernel.commit,
+            config_hash=kernel.config_hash,
+            patches=list(kernel.patches),
+            profile=request.profile,
+        )
 
 
 class MachineInfo(Record):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from zcbed.report.model import OUTCOMES, Outcome, Result, Run
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_TIMELINE_SHOWN = 12
+_TIMELINE_SHOWN, _FAILURES_SHOWN = 12, 20
 
 
 def printable(text: str) -> str:
@@ -36,6 +36,25 @@ def describe_failure(result: Result) -> str:
     )
 
 
+def failures(run: Run) -> list[str]:
+    """One cell of each failing test in full, since its other cells mostly say the same."""
+    groups: dict[tuple[str, Outcome], list[Result]] = collections.defaultdict(list)
+    for result in run.tests:
+        if result.outcome in ("fail", "error"):
+            groups[result.id.partition("[")[0], result.outcome].append(result)
+    lines = []
+    for index, (first, *others) in enumerate(groups.values()):
+        lines.append(printable(f"{first.outcome.upper()} {first.id}"))
+        if index < _FAILURES_SHOWN:
+            lines.append(describe_failure(first))
+        if others:
+            cells = [result.id.partition("[")[2].removesuffix("]") for result in others]
+            more = f" and {len(cells) - 8} more" * (len(cells) > 8)
+            lines.append(printable(f"{'also in:':10}{', '.join(cells[:8])}{more}"))
+        lines.append("")
+    return lines
+
+
 def describe_counts(counts: collections.Counter[Outcome]) -> str:
     def shout(outcome: Outcome) -> str:
         return outcome.upper() if outcome in ("fail", "error") else outcome
@@ -50,7 +69,9 @@ def topology_table(results: Iterable[Result]) -> list[str]:
     for result in results:
         column = f"{result.protocol}-{result.family}" if result.protocol else "other"
         cells[result.topology or "(no topology)"][column][result.outcome] += 1
-    columns = sorted({name for row in cells.values() for name in row}, key=lambda n: (n == "other", n))
+    columns = sorted(
+        {name for row in cells.values() for name in row}, key=lambda n: (n == "other", n)
+    )
     rows = [["topology", *columns]]
     rows += [[name, *(describe_counts(cells[name][c]) for c in columns)] for name in sorted(cells)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -62,7 +83,9 @@ def summary(run: Run) -> list[str]:
     lines = [*topology_table(run.tests), ""] if run.tests else []
     for outcome, label in (("known", "known fault"), ("skip", "skipped")):
         reasons = collections.Counter(
-            result.known_fault or result.message for result in run.tests if result.outcome == outcome
+            result.known_fault or result.message
+            for result in run.tests
+            if result.outcome == outcome
         )
         lines += (f"{label}: {reason} ({count})" for reason, count in reasons.items())
     lines += (f"note: {note}" for note in run.notes)

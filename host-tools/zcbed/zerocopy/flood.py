@@ -32,7 +32,8 @@ def flood(flow: Flow, count: int, size: int) -> list[Completion]:
     for _ in range(sent):
         flow.ledger.issue()
     completions = [
-        flow.ledger.complete(ControlMessage(*record)) for record in _RECORD.iter_unpack(records.data)
+        flow.ledger.complete(ControlMessage(*record))
+        for record in _RECORD.iter_unpack(records.data)
     ]
     if flow.ledger.pending:
         raise patience.expired(f"no notification for ids {describe_ids(flow.ledger.pending)}")

@@ -95,12 +95,25 @@ class Flow(Sender):
             return self.socket.option(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
         return SEGMENT_SIZE
 
+    def copied_head(self) -> int:
+        """How many bytes at the start of a zerocopy send are copied all the same."""
+        if self.protocol == "tcp" or self.guest.kernel.version >= (6, 0):
+            return 0
+        # Before 6.0 the append copied the first MAX_HEADER bytes, headers included.
+        has = self.guest.has
+        link = 128 if has("HYPERV_NET") or (has("WLAN") and has("MAC80211_MESH")) else None
+        link = link or (96 if has("WLAN") or has("AX25") else 32)
+        tunnels = any(map(has, ("NET_IPIP", "NET_IPGRE", "IPV6_SIT", "IPV6_TUNNEL")))
+        return link + 48 * tunnels - (28 if self.family == "ipv4" else 48)
+
     def shaped_buffer(self, segments: Segments, count: int = 8, offset: int = 0) -> Buffer:
         """A buffer that leaves as one segment, or as one GSO packet of `count` full ones."""
         if self.protocol == "udp":
             size = SEGMENT_SIZE * (segments == "many")
             self.socket.queue_option(socket.IPPROTO_UDP, UDP_SEGMENT, size)
-        return self.buffer(SEGMENT_SIZE if segments == "one" else count * self.segment_size(), offset)
+        return self.buffer(
+            SEGMENT_SIZE if segments == "one" else count * self.segment_size(), offset
+        )
 
     def use_lane(self, lane: Lane) -> None:
         """Choose which hold, if any, the packets meet that leave from now on."""

@@ -62,7 +62,9 @@ class Trial:
         process: Process | None = None,
     ) -> Flow:
         options = {"opt_in": opt_in, "connect": connect}
-        return self.audited(Flow(self.path, self.memory, protocol, family, process=process, **options))
+        return self.audited(
+            Flow(self.path, self.memory, protocol, family, process=process, **options)
+        )
 
     def worker(self) -> Worker:
         """Fork the agent. The worker keeps a copy of every socket that is open now."""

@@ -1,0 +1,5 @@
+import sys
+
+from zcbed.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The `zcbed` command: one module for each subcommand."""

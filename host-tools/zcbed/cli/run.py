@@ -1,0 +1,90 @@
+"""Boot a kernel and test it against the zerocopy contract."""
+
+import argparse
+import os
+from pathlib import Path
+
+import pytest
+
+from zcbed.errors import ZcbedError
+from zcbed.net.topology import load_topologies
+from zcbed.options import (
+    SuiteOptions,
+    declare_kernel_options,
+    declare_machine_options,
+    declare_suite_options,
+)
+from zcbed.resources import data_path
+
+INTERMIXED = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    declare_kernel_options(parser.add_argument)
+    declare_machine_options(parser.add_argument)
+    declare_suite_options(parser.add_argument, "--strict")
+    parser.add_argument("-k", dest="keyword", metavar="EXPR", help="select tests, as pytest does")
+    parser.add_argument("-x", dest="stop", action="store_true", help="stop at the first failure")
+    parser.add_argument("-v", dest="verbose", action="store_true", help="name each test")
+    parser.add_argument("--list", action="store_true", help="list the tests and boot nothing")
+    parser.add_argument(
+        "tests", nargs="*", metavar="TEST_PATH", help="files, directories or ids (default: all)"
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    options = SuiteOptions.parsed(args)
+    load_topologies(options.topologies)
+    words = [
+        *("-p", "zcbed.plugin", "-p", "no:cacheprovider", "-c", os.devnull),
+        *(f"--rootdir={data_path('')}", f"--confcutdir={data_path('')}"),
+        *_joined(options.arguments()),
+        *("--tb=no", "-rN", "--no-header"),
+        "-v" if args.verbose else "-q" if args.list else "-qq",
+        *["--collect-only"] * args.list,
+        *[f"-k={args.keyword}"] * bool(args.keyword),
+        *["-x"] * args.stop,
+        *map(_locate, args.tests or [str(data_path("guest-tests"))]),
+    ]
+    # The verdict must not depend on the user's pytest set-up.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(name, None)
+    return min(int(pytest.main(words, plugins=[_ShowCollectionErrors()])), 2)
+
+
+class _ShowCollectionErrors:
+    """`--tb=no` would hide why a test file cannot be imported."""
+
+    def __init__(self) -> None:
+        self._errors: list[str] = []
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            lines = report.longreprtext.splitlines()
+            cause = [line[1:].strip() for line in lines if line.startswith("E ")] or lines[-3:]
+            self._errors.append("\n".join([f"cannot load {report.nodeid}:", *cause]))
+
+    def pytest_unconfigure(self) -> None:
+        if self._errors:
+            raise ZcbedError(self._errors[0])
+
+
+def _joined(words: list[str]) -> list[str]:
+    """Write `--option=value`, or pytest would look for its root directory around the value."""
+    joined: list[str] = []
+    for word in words:
+        if word.startswith("--"):
+            joined.append(word)
+        else:
+            joined[-1] += f"={word}"
+    return joined
+
+
+def _locate(test: str) -> str:
+    """Find a file of the user's, or else of the shipped suite, so that every id can be run."""
+    name, separator, rest = test.partition("::")
+    for base in (Path(), data_path(""), data_path("guest-tests")):
+        if os.path.exists(base / name):
+            return f"{(base / name).absolute()}{separator}{rest}"
+    raise ZcbedError(f"there is no test file or directory '{name}'")

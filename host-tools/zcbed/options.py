@@ -1,0 +1,146 @@
+"""The options that the `zcbed` command and the pytest plugin have in common."""
+
+import argparse
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from zcbed.errors import ZcbedError
+from zcbed.kernel.model import DEFAULT_SPEC, KernelRequest
+
+AddOption = Callable[..., object]
+"""argparse's `add_argument` or pytest's `addoption`."""
+
+
+def declare_kernel_options(add: AddOption) -> None:
+    add(
+        "--kernel",
+        metavar="SPEC",
+        help="an image, build directory, .deb, source tree, TREE@REV, host, debian:SERIES or "
+        f"debian-source:SERIES (default: {DEFAULT_SPEC})",
+    )
+    add(
+        "--patch",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a diff, mbox or directory of patches to apply to a source; repeatable",
+    )
+    add(
+        "--config",
+        action="append",
+        default=[],
+        metavar="FRAGMENT",
+        dest="fragments",
+        help="a Kconfig fragment to add to a build; repeatable",
+    )
+    add(
+        "--profile",
+        default="default",
+        type=str.lower,
+        metavar="NAME",
+        help="`debug` builds with KASAN, lockdep and kmemleak",
+    )
+    add("--coverage", action="store_true", help="build with gcov, and report the lines reached")
+
+
+def declare_machine_options(add: AddOption) -> None:
+    add(
+        "--topology",
+        action="append",
+        default=[],
+        metavar="NAME|FILE",
+        help="use only this topology; repeatable",
+    )
+    add(
+        "--append",
+        action="append",
+        default=[],
+        metavar="ARGS",
+        help="add to the kernel's command line",
+    )
+    add(
+        "--accel",
+        choices=("auto", "kvm", "tcg"),
+        default="auto",
+        type=str.lower,
+        help="`auto` uses KVM where it is seen to work",
+    )
+
+
+def declare_suite_options(add: AddOption, *strict_aliases: str) -> None:
+    add("--out", type=Path, metavar="DIR", help="write results, logs and captures here")
+    add("--slow", action="store_true", help="also run the slow tests, such as the nested guest")
+    add(
+        "--known-faults",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="add to the shipped list of known faults; repeatable",
+    )
+    add(
+        *strict_aliases,
+        "--strict-faults",
+        action="store_true",
+        dest="strict_faults",
+        help="count known faults as failures",
+    )
+
+
+def kernel_request(args: argparse.Namespace) -> KernelRequest:
+    spec = DEFAULT_SPEC if args.kernel is None else args.kernel
+    return KernelRequest(
+        spec, tuple(args.patch), tuple(args.fragments), args.profile, args.coverage
+    )
+
+
+def boot_arguments(args: argparse.Namespace) -> tuple[str, ...]:
+    return tuple(" ".join(text.split()) for text in args.append if text.strip())
+
+
+@dataclass(frozen=True)
+class SuiteOptions:
+    kernel: KernelRequest = KernelRequest()  # noqa: RUF009
+    topologies: tuple[str, ...] = ()
+    append: tuple[str, ...] = ()
+    accel: str = "auto"
+    out: Path | None = None
+    slow: bool = False
+    known_faults: tuple[Path, ...] = ()
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if any(text.count('"') % 2 for text in self.append):
+            raise ZcbedError(f"--append has an unclosed quote: {shlex.join(self.append)}")
+
+    @classmethod
+    def parsed(cls, args: argparse.Namespace) -> "SuiteOptions":
+        return cls(
+            kernel_request(args),
+            tuple(args.topology),
+            boot_arguments(args),
+            args.accel,
+            args.out.expanduser().absolute() if args.out else None,
+            args.slow,
+            tuple(args.known_faults),
+            args.strict_faults,
+        )
+
+    def machine_arguments(self) -> list[str]:
+        """The options that boot the same kernel in the same way."""
+        words = self.kernel.arguments()
+        for text in self.append:
+            words += [f"--append={text}"] if text.startswith("-") else ["--append", text]
+        return words + ["--accel", self.accel] * (self.accel != "auto")
+
+    def arguments(self) -> list[str]:
+        """The options of `zcbed run` that give these again."""
+        words = self.machine_arguments()
+        for topology in self.topologies:
+            words += ["--topology", topology]
+        for file in self.known_faults:
+            words += ["--known-faults", str(file)]
+        words += ["--out", str(self.out)] * bool(self.out)
+        return words + ["--slow"] * self.slow + ["--strict-faults"] * self.strict

@@ -1,0 +1,103 @@
+"""Real faults of released kernels, which a run reports without failing. See docs/results.md."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from zcbed.errors import ZcbedError, unknown_name
+from zcbed.kernel.model import Version
+from zcbed.report.model import Result
+from zcbed.resources import data_path
+from zcbed.schema import FirstVersion, KernelRange, OneOrMany, Table, Text, in_range, load_toml
+
+
+def _checked_symptom(symptom: str) -> str:
+    try:
+        if re.search(symptom, ""):
+            raise ValueError("it matches any failure, and must match only its own")
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return symptom
+
+
+class Fault(Table):
+    name: Text
+    kernels: Annotated[tuple[KernelRange, ...], OneOrMany, Field(min_length=1)]
+    tests: Annotated[tuple[Text, ...], OneOrMany, Field(min_length=1)]
+    symptom: Annotated[Text, AfterValidator(_checked_symptom)]
+    reason: Text
+
+    def concerns(self, version: Version, test_id: str) -> bool:
+        named = any(_names(pattern, test_id) for pattern in self.tests)
+        return named and in_range(version, *self.kernels)
+
+
+class FaultFile(Table):
+    version: FirstVersion = 1
+    fault: tuple[Fault, ...] = ()
+
+
+@functools.cache
+def _expression(pattern: str) -> re.Pattern[str]:
+    """Only `*` is special, since ids have brackets. The file and the cell may be left out."""
+    body = ".*".join(map(re.escape, pattern.split("*")))
+    return re.compile(rf"(^|::|/){body}(\[.*\])?$")
+
+
+def _names(pattern: str, test_id: str) -> bool:
+    return bool(_expression(pattern).search(test_id))
+
+
+class KnownFaults:
+    def __init__(self, user_files: Iterable[Path]) -> None:
+        files = [*sorted(data_path("guest-tests").rglob("known-faults.toml")), *user_files]
+        self._faults = [
+            (file, fault) for file in files for fault in load_toml(file, FaultFile).fault
+        ]
+
+    def excuse(self, version: Version, result: Result) -> str | None:
+        """Return the name of the fault whose symptom this failure is."""
+        # A crash or warning is excused only by a symptom that is about it.
+        evidence = result.splat or result.message
+        for _, fault in self._faults:
+            if fault.concerns(version, result.id) and re.search(fault.symptom, evidence):
+                return fault.name
+        return None
+
+    def vanished(self, version: Version, results: Sequence[Result]) -> list[str]:
+        """The faults whose tests ran, and all passed."""
+        return [
+            fault.name
+            for _, fault in self._faults
+            if {r.outcome for r in results if fault.concerns(version, r.id)} - {"skip"} == {"pass"}
+        ]
+
+    def check_names(self, collected: Sequence[str], *, cells: bool) -> None:
+        """Refuse a pattern that fits no test. With `cells`, `collected` has all of each test's."""
+        by_function: dict[str, list[str]] = {name: [] for name in _shipped_tests()}
+        for test_id in collected:
+            by_function.setdefault(test_id.partition("[")[0], []).append(test_id)
+        for file, fault in self._faults:
+            for pattern in fault.tests:
+                function = pattern.partition("[")[0]
+                found = [ids for name, ids in by_function.items() if _names(function, name)]
+                where = f"{file}: fault '{fault.name}'"
+                if not found:
+                    choices = {name.rpartition("::")[2] for name in by_function}
+                    problem = str(unknown_name("test", function.rpartition("::")[2], choices))
+                    raise ZcbedError(f"{where}: {problem.partition('; choose')[0]}")
+                if cells and all(found) and not any(_names(pattern, i) for f in found for i in f):
+                    raise ZcbedError(f"{where}: no cell of the test matches '{pattern}'")
+
+
+def _shipped_tests() -> list[str]:
+    root = data_path("")
+    return [
+        f"{file.relative_to(root)}::{name}"
+        for file in data_path("guest-tests").rglob("test_*.py")
+        for name in re.findall(r"(?m)^def (test_\w+)", file.read_text())
+    ]

@@ -1,0 +1,123 @@
+"""Collect the results of a run, write its files, and set its exit status."""
+
+import sys
+from collections.abc import Generator
+from datetime import UTC, datetime
+from typing import Any
+
+import pytest
+
+from zcbed.errors import ZcbedError
+from zcbed.machine.virtme import qemu_name
+from zcbed.plugin.testbed import Testbed
+from zcbed.report.directory import make_directory, remove_earlier_run, write_run
+from zcbed.report.model import KernelInfo, MachineInfo, Result, Run
+from zcbed.report.text import failures, printable, summary
+from zcbed.tools import run_tool
+
+
+class Recorder:
+    def __init__(self, testbed: Testbed) -> None:
+        self._testbed = testbed
+        self._started = datetime.now(UTC)
+        self._results: list[Result] = []
+        self._machine: MachineInfo | None = None
+        self._notes: dict[str, None] = {}
+        self._files: dict[str, None] = {}
+        self._run: Run | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """Refuse bad input before anything boots. Returning True runs no test."""
+        testbed = self._testbed
+        if not testbed.active or session.testsfailed:
+            return None
+        with testbed.refusing_bad_input():
+            distributed = session.config.pluginmanager.has_plugin("dsession")
+            if not testbed.refusal and not session.items and not distributed:
+                raise ZcbedError(_nothing_selected(testbed))
+            if not testbed.refusal and not session.config.option.collectonly:
+                self._prepare()
+        return True if testbed.refusal else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """What the lab knows travels in the report, which pytest-xdist can send home."""
+        report = yield
+        if report.when == "teardown" and (lab := self._testbed.started_lab):
+            logs = [log.name for log in lab.console_logs]
+            report.__dict__["zcbed_lab"] = (lab.accel, lab.network, lab.notes, logs)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if fields := getattr(report, "zcbed_result", None):
+            self._results.append(Result.model_validate(fields))
+            self._files |= dict.fromkeys(filter(None, [fields["pcap"]]))
+        if self._machine and (lab := getattr(report, "zcbed_lab", None)):
+            self._machine.accel, self._machine.network, notes, logs = lab
+            self._notes |= dict.fromkeys(notes)
+            self._files |= dict.fromkeys(logs)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
+        """pytest calls whatever fails outside the test's body an error, and nothing else."""
+        return {"fail": ("failed", "F", "FAILED"), "error": ("error", "E", "ERROR")}.get(
+            getattr(report, "zcbed_outcome", "")
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        testbed = self._testbed
+        testbed.close()
+        if testbed.worker or not testbed.active:
+            return
+        if self._machine and not testbed.refusal:
+            with testbed.refusing_bad_input():
+                self._run = self._make_run(session, self._machine)
+                session.exitstatus = self._run.exit_status()
+                if testbed.options.out:
+                    write_run(testbed.options.out, self._run)
+        if testbed.refusal or (session.exitstatus and not self._run):
+            session.exitstatus = 2
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._run:
+            quiet = self._testbed.config.option.tbstyle == "no"
+            for line in (*failures(self._run) * quiet, *summary(self._run)):
+                terminalreporter.write_line(line)
+
+    def pytest_unconfigure(self) -> None:
+        if self._testbed.refusal:
+            print(f"zcbed: {printable(str(self._testbed.refusal))}", file=sys.stderr)
+
+    def _prepare(self) -> None:
+        testbed = self._testbed
+        if testbed.options.out:
+            make_directory(testbed.options.out)
+        qemu = run_tool([qemu_name(testbed.lab.kernel), "--version"]).partition("\n")[0]
+        if testbed.options.out and not testbed.worker:
+            remove_earlier_run(testbed.options.out)
+        self._machine = MachineInfo(qemu=qemu, append=" ".join(testbed.options.append))
+
+    def _make_run(self, session: pytest.Session, machine: MachineInfo) -> Run:
+        testbed, notes = self._testbed, list(self._notes)
+        for name in testbed.known_faults.vanished(testbed.kernel.version, self._results):
+            notes.append(f"the known fault '{name}' no longer shows")
+        if isinstance(session.shouldstop, str):
+            notes.append(session.shouldstop)
+        return Run(
+            started=self._started,
+            finished=datetime.now(UTC),
+            kernel=KernelInfo.of(testbed.options.kernel, testbed.kernel),
+            machine=machine,
+            selected=session.testscollected,
+            notes=notes,
+            files=list(self._files),
+            tests=self._results,
+        )
+
+
+def _nothing_selected(testbed: Testbed) -> str:
+    keyword, topologies = testbed.config.option.keyword, testbed.options.topologies
+    limits = [f"-k '{keyword}'"] * bool(keyword) + [f"--topology {name}" for name in topologies]
+    return f"no test matches {' '.join(limits) or 'the selection'}"

@@ -1,0 +1,109 @@
+"""The state of one pytest run: its options, its kernel and its lab."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pytest
+
+from zcbed.errors import ZcbedError
+from zcbed.guest.boot import MachineSpec
+from zcbed.kernel.model import Kernel
+from zcbed.kernel.resolve import resolve
+from zcbed.net.lab import Lab
+from zcbed.net.topology import Family, Protocol, Topology, load_topologies, shipped_names
+from zcbed.options import SuiteOptions
+from zcbed.plugin.known_faults import KnownFaults
+from zcbed.zerocopy.trial import Trial
+
+CELL_FIXTURE, TESTBED_FIXTURE = "_zcbed_cell", "_zcbed_testbed"
+
+
+@dataclass(frozen=True)
+class Cell:
+    topology: Topology
+    protocol: Protocol | None = None
+    family: Family | None = None
+
+    def __str__(self) -> str:
+        return "-".join(filter(None, (self.topology.name, self.protocol, self.family)))
+
+
+def uses_testbed(item: pytest.Item) -> bool:
+    return TESTBED_FIXTURE in getattr(item, "fixturenames", ())
+
+
+def cell_of(item: pytest.Item) -> Cell | None:
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    cell = parameters.get(CELL_FIXTURE)
+    return cell if isinstance(cell, Cell) else None
+
+
+def boot_arguments_of(item: pytest.Item) -> tuple[str, ...]:
+    return tuple(argument for marker in item.iter_markers("boot") for argument in marker.args)
+
+
+class Testbed:
+    __test__ = False
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.active = config.option.kernel is not None or bool(config.option.topology)
+        """Whether this run is zcbed's to judge. Collecting one of its tests makes it so."""
+        self.refusal: ZcbedError | None = None
+        """Why no test can run."""
+        self.needed_topologies: list[Topology] = []
+        self.trial: Trial | None = None
+        self.started_lab: Lab | None = None
+
+    @functools.cached_property
+    def options(self) -> SuiteOptions:
+        return SuiteOptions.parsed(self.config.option)
+
+    @functools.cached_property
+    def topologies(self) -> dict[str, Topology]:
+        return load_topologies(self.options.topologies or shipped_names())
+
+    @functools.cached_property
+    def known_faults(self) -> KnownFaults:
+        return KnownFaults(self.options.known_faults)
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return resolve(self.options.kernel, lambda text: print(f"zcbed: {text}", file=sys.stderr))
+
+    @property
+    def worker(self) -> str | None:
+        """This process's name among those of pytest-xdist."""
+        return getattr(self.config, "workerinput", {}).get("workerid")
+
+    @property
+    def lab(self) -> Lab:
+        if self.started_lab is None:
+            options = self.options
+            self.started_lab = Lab(
+                self.kernel,
+                MachineSpec(options.accel, options.append),
+                self.needed_topologies,
+                options.out,
+                "-".join(filter(None, ("console", self.worker))),
+            )
+        return self.started_lab
+
+    @contextlib.contextmanager
+    def refusing_bad_input(self) -> Iterator[None]:
+        """Keep the first complaint for the end of the run, where it is the only output."""
+        try:
+            yield
+        except ZcbedError as error:
+            self.active = True
+            self.refusal = self.refusal or error
+
+    def close(self) -> None:
+        if self.started_lab:
+            self.started_lab.discard_guest()
+
+
+TESTBED = pytest.StashKey[Testbed]()
