@@ -1,0 +1,61 @@
+# Each target first installs what it needs: Debian packages, and a .venv. ARGS is passed on, as in
+#   make run ARGS='--kernel ~/linux --topology virtio'
+
+export PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := host-tools/install-packages
+SERIES := 5.10 6.1 6.12 latest
+
+.PHONY: run test test-full lint bench mutation docs venv for-run for-build for-bench
+.NOTPARALLEL:
+
+run: for-run
+	$(BIN)/zcbed run $(ARGS)
+
+test: for-build lint
+	$(BIN)/pytest host-tools/tests -q -m 'not slow' --durations=10
+	$(BIN)/zcbed run
+
+test-full: test
+	$(BIN)/pytest host-tools/tests -q -m slow
+	$(BIN)/zcbed run --slow
+	for series in $(filter-out 6.12,$(SERIES)); do \
+		$(BIN)/zcbed run --kernel debian:$$series || exit; \
+	done
+	$(BIN)/zcbed run --kernel debian-source:6.12
+
+lint: for-run .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	gcc -O2 -Wall -Wextra -Werror -static -pthread -o .venv/agent vm/agent/*.c
+
+bench: for-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+mutation: for-build
+	$(BIN)/python benchmarks/mutation.py $(ARGS)
+
+docs: for-run
+	$(BIN)/python docs/promises.py
+
+for-run: venv
+	@$(INSTALL) run
+
+for-build: venv
+	@$(INSTALL) run build
+
+for-bench: venv
+	@$(INSTALL) run build bench
+
+venv: .venv/has-zcbed
+
+.venv/has-zcbed: pyproject.toml
+	@$(INSTALL) venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/has-dev: .venv/has-zcbed
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@
