@@ -6,13 +6,13 @@ BIN := .venv/bin
 INSTALL := host-tools/install-packages
 SERIES := 5.10 6.1 6.12 latest
 
-.PHONY: run test test-full lint bench mutation docs venv for-run for-build for-bench
+.PHONY: run test test-full lint bench mutation docs venv for-run for-build for-test for-bench
 .NOTPARALLEL:
 
 run: for-run
 	$(BIN)/zcbed run $(ARGS)
 
-test: for-build lint
+test: for-test lint
 	$(BIN)/pytest host-tools/tests -q -m 'not slow' --durations=10
 	$(BIN)/zcbed run
 
@@ -44,6 +44,9 @@ for-run: venv
 
 for-build: venv
 	@$(INSTALL) run build
+
+for-test: venv
+	@$(INSTALL) run build test
 
 for-bench: venv
 	@$(INSTALL) run build bench

@@ -6,11 +6,23 @@ import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from zcbed.errors import ZcbedError
 
 # An ordinary user's PATH lacks these on Debian.
 _SBIN = ("/usr/sbin", "/sbin")
+
+
+class Package(NamedTuple):
+    purpose: str
+    name: str
+    probe: str
+
+
+def packages() -> list[Package]:
+    lines = Path(__file__).with_name("packages.txt").read_text().splitlines()
+    return [Package(*line.split()) for line in lines if line and not line.startswith("#")]
 
 
 def search_path() -> str:

@@ -61,7 +61,7 @@ class Boot:
         self._console_log = console_log
         self.accel = spec.accel
         if spec.accel == "auto":
-            self.accel = "kvm" if kvm_may_work(kernel) else "tcg"
+            self.accel = "tcg" if kvm_obstacle(kernel.arch) else "kvm"
         self._start()
 
     def finish(self) -> Guest:
@@ -125,9 +125,13 @@ class Boot:
         raise ZcbedError(f"{what} ({self.accel}); the console ends with:\n{last_lines(console)}")
 
 
-def kvm_may_work(kernel: Kernel) -> bool:
-    usable = os.access("/dev/kvm", os.R_OK | os.W_OK) and kernel.arch == platform.machine()
-    return usable and not _kvm_verdict().exists()
+def kvm_obstacle(arch: str) -> str | None:
+    """Why KVM is not worth trying, if it is not."""
+    if arch != platform.machine():
+        return f"KVM on {platform.machine()} cannot run {arch}"
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return "/dev/kvm cannot be opened" if os.path.exists("/dev/kvm") else "there is no /dev/kvm"
+    return "/dev/kvm opens, but a guest did not start on it" if _kvm_verdict().exists() else None
 
 
 def _kvm_verdict() -> Path:

@@ -1,0 +1,40 @@
+"""The guest suite on Debian's 6.12, from the start of `zcbed run` to its exit."""
+
+import functools
+
+from harness import Figure, Sample, zcbed
+
+CORE_TOPOLOGIES = (
+    *("virtio", "virtio-no-sg", "virtio-no-csum", "virtio-no-offload"),
+    *("ipsec-transport", "ipsec-tunnel", "veth", "loopback"),
+)
+ONE_TEST = "paths/test_copied_flag.py::test_ee_code_follows_the_path[virtio-tcp-ipv4-one]"
+TCPDUMP_TEST = "capture/test_tcpdump.py::test_tcpdump_turns_zerocopy_into_copied"
+
+
+def run(*selection: str) -> Sample:
+    return zcbed("run", "--kernel", "debian:6.12", "--accel", "tcg", *selection)
+
+
+def one_test() -> Sample:
+    return run(ONE_TEST)
+
+
+def core_suite() -> Sample:
+    return run(*(f"--topology={name}" for name in CORE_TOPOLOGIES), "paths", TCPDUMP_TEST)
+
+
+def device_tests() -> Sample:
+    """Start-up and the first boot are paid for by the rest of the suite."""
+    alone, together = one_test(), run(ONE_TEST, "device", "vhost")
+    return Sample(together.seconds - alone.seconds, together.peak_bytes)
+
+
+warm_cache = functools.cache(one_test)
+
+FIGURES = [
+    Figure("one-test", "one test, start to exit", 0.45, one_test, warm_cache),
+    Figure("core-suite", "paths and tcpdump on the 8 core topologies", 2, core_suite, warm_cache),
+    Figure("device-tests", "what the device and vhost tests add", 1.5, device_tests, warm_cache),
+    Figure("default-suite", "zcbed run", 4, run, warm_cache),
+]

@@ -1,0 +1,135 @@
+"""Say what this machine lacks, and how to get it. Exit with 2 if `zcbed run` cannot work."""
+
+import argparse
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from zcbed.errors import ZcbedError
+from zcbed.guest.boot import kvm_obstacle
+from zcbed.kernel.apt import mirrors
+from zcbed.kernel.arch import X86_64
+from zcbed.machine.fabric import HubFabric, make_fabric
+from zcbed.resources import cache_dir
+from zcbed.tools import find_tool, packages, run_tool
+
+_ROOM_TO_RUN, _ROOM_TO_BUILD = 1 << 30, 6 << 30
+
+
+class Finding(NamedTuple):
+    state: Literal["ok", "limited", "MISSING"]
+    text: str
+    remedy: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are no options."""
+
+
+def execute(args: argparse.Namespace) -> int:
+    ready = True
+    for subject, (state, text, remedy) in _findings():
+        print(f"{state:9}{subject:13}{text}")
+        if remedy:
+            print(f"{'':22}fix: {remedy}")
+        ready &= state != "MISSING"
+    print("zcbed can run" if ready else "zcbed cannot run until what is MISSING is fixed")
+    return 0 if ready else 2
+
+
+def _findings() -> Iterator[tuple[str, Finding]]:
+    checks: dict[str, Callable[[], Finding]] = {
+        "host": _host,
+        "programs": lambda: _packages("run", "MISSING"),
+        "cache": _cache,
+        "kernels": _mirror,
+        "taps": _taps,
+        "KVM": _kvm,
+        "build tools": lambda: _packages("build", "limited"),
+    }
+    for subject, check in checks.items():
+        try:
+            yield subject, check()
+        except (ZcbedError, OSError) as error:
+            yield subject, Finding("limited", f"cannot be checked: {error}")
+
+
+def _host() -> Finding:
+    text = f"{platform.machine()}, Python {platform.python_version()}"
+    if platform.machine() != X86_64.name:
+        return Finding(
+            "MISSING", f"{text}; guests borrow the host's programs", "use an x86_64 host"
+        )
+    return Finding("ok", text)
+
+
+def _packages(purpose: str, severity: Literal["limited", "MISSING"]) -> Finding:
+    wanted = [package for package in packages() if package.purpose == purpose]
+    if missing := " ".join(package.name for package in wanted if not _present(package.probe)):
+        return Finding(severity, f"not installed: {missing}", f"sudo apt-get install {missing}")
+    return Finding("ok", f"all {len(wanted)} packages are installed")
+
+
+def _present(probe: str) -> bool:
+    kind, _, name = probe.rpartition(":")
+    try:
+        if kind == "header":
+            run_tool(["gcc", "-E", "-"], stdin=f"#include <{name}>")
+        elif kind == "static":
+            return "INTERP" not in run_tool(["readelf", "--program-headers", find_tool(name)])
+        elif name.startswith("/"):
+            return Path(name).exists()
+        else:
+            find_tool(name)
+    except ZcbedError:
+        return False
+    return True
+
+
+def _cache() -> Finding:
+    remedy = "point XDG_CACHE_HOME at a writable directory with room, or run `zcbed cache prune`"
+    try:
+        directory = cache_dir("")
+        tempfile.TemporaryFile(dir=directory).close()
+    except (ZcbedError, OSError) as error:
+        return Finding("MISSING", str(error), remedy)
+    free = shutil.disk_usage(directory).free
+    text = f"{directory}, {free / 2**30:.1f} GiB free"
+    if free < _ROOM_TO_BUILD:
+        too_little = "a kernel build" if free >= _ROOM_TO_RUN else "fetching a kernel"
+        return Finding("limited", f"{text}: little for {too_little}", remedy)
+    return Finding("ok", text)
+
+
+def _mirror() -> Finding:
+    try:
+        mirrors()
+    except ZcbedError as error:
+        return Finding("limited", f"debian:SERIES cannot be fetched: {error}")
+    return Finding("ok", "apt names a Debian mirror to fetch debian:SERIES from")
+
+
+def _taps() -> Finding:
+    fabric = make_fabric([])
+    fabric.close()
+    if not isinstance(fabric, HubFabric):
+        return Finding("ok", fabric.description)
+    remedy = "allow user namespaces (sysctl user.max_user_namespaces), or run as root"
+    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        remedy = "make /dev/net/tun usable: modprobe tun, or in a container --device /dev/net/tun"
+    elif os.geteuid() == 0:
+        remedy = "grant CAP_SYS_ADMIN and CAP_NET_ADMIN, and load the bridge and sch_tbf modules"
+    return Finding("limited", f"{fabric.description}; tests of virtio-net are skipped", remedy)
+
+
+def _kvm() -> Finding:
+    obstacle = kvm_obstacle(X86_64.name)
+    if obstacle is None:
+        return Finding("ok", "/dev/kvm opens; it is used unless a guest fails to start on it")
+    locked_out = os.path.exists("/dev/kvm") and not os.access("/dev/kvm", os.R_OK | os.W_OK)
+    remedy = "sudo adduser $USER kvm, and log in again" * locked_out
+    return Finding("limited", f"{obstacle}; guests are emulated, which is slower", remedy)
