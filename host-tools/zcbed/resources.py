@@ -1,6 +1,8 @@
 """Where the shipped data and the user's cache are."""
 
+import contextlib
 import hashlib
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -52,5 +54,6 @@ def cached(section: str, key: str, fill: Callable[[Path], None]) -> Path:
                     partial.rename(entry)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
-    entry.touch()  # The time of last use, for pruning.
+    with contextlib.suppress(OSError):  # A cache that is only readable still serves.
+        os.utime(entry)  # The time of last use, for pruning.
     return entry

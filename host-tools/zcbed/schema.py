@@ -1,17 +1,19 @@
 """Reading the TOML files that users write."""
 
 import difflib
+import functools
 import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import pydantic
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 
 from zcbed.errors import ZcbedError
 
 SIZE_LIMIT = 1 << 20
+_CLAUSE = re.compile(r"(==|!=|[<>]=?)?\s*v?(\d+)\.(\d+)(?:(\.\d+)|\.[*xy])?", re.ASCII)
 
 
 class Table(pydantic.BaseModel):
@@ -43,6 +45,8 @@ def _lower(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
+    if any(isinstance(item, float) for item in (value if isinstance(value, list) else [value])):
+        raise ValueError("put a version in quotes: as a number, 5.10 is 5.1")
     return [value] if isinstance(value, str) else value
 
 
@@ -56,20 +60,26 @@ def _first_version(version: int) -> int:
     return version
 
 
+@functools.cache
 def _specifiers(kernels: str) -> SpecifierSet:
-    clauses = (clause.strip() for clause in kernels.split(","))
-    bare = {2: "=={}.*", 3: "=={}"}
     try:
-        return SpecifierSet(
-            ",".join(
-                bare[clause.count(".") + 1].format(clause)
-                if re.fullmatch(r"\d+\.\d+(\.\d+)?", clause)
-                else clause or "?"
-                for clause in clauses
-            )
-        )
-    except InvalidSpecifier:
+        return SpecifierSet(",".join(_specifier(clause) for clause in kernels.split(",")))
+    except ValueError:
         raise ValueError(f"'{kernels}' is not like '6.1', '6.1, <6.1.195' or '>=7.3'") from None
+
+
+def _specifier(clause: str) -> str:
+    """Two numbers name a whole stable series: 6.1.195 is `<=6.1`, and is not `>6.1`."""
+    found = _CLAUSE.fullmatch(clause.strip().lower())
+    if found is None:
+        raise ValueError(clause)
+    operator, major, minor, sublevel = found[1] or "==", found[2], int(found[3]), found[4]
+    if sublevel:
+        return f"{operator}{major}.{minor}{sublevel}"
+    if operator in ("==", "!="):
+        return f"{operator}{major}.{minor}.*"
+    beyond = {"<=": "<", ">": ">="}
+    return f"{beyond.get(operator, operator)}{major}.{minor + (operator in beyond)}"
 
 
 def _checked_range(kernels: str) -> str:

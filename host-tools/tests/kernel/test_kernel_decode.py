@@ -20,7 +20,10 @@ void caller(void) {
 static void twin(void) {}
 """,
     "net/b.c": "static void twin(void) {}\n",
-    "net/mod.c": 'void in_text(void) {}\n__attribute__((section(".init.text"))) void setup(void) {}\n',
+    "net/mod.c": """\
+void in_text(void) {}
+__attribute__((section(".init.text"))) void setup(void) {}
+""",
 }
 
 

@@ -2,10 +2,13 @@
 
 import argparse
 import os
+import re
+from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 
+from zcbed.cli.options import progress
 from zcbed.errors import ZcbedError
 from zcbed.net.topology import load_topologies
 from zcbed.options import (
@@ -14,6 +17,9 @@ from zcbed.options import (
     declare_machine_options,
     declare_suite_options,
 )
+from zcbed.plugin.selection import full_id
+from zcbed.plugin.testbed import TESTBED
+from zcbed.report.text import printable
 from zcbed.resources import data_path
 
 INTERMIXED = True
@@ -35,13 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     options = SuiteOptions.parsed(args)
     load_topologies(options.topologies)
+    terse = ("--tb=no", "-rN", "--no-header", "-v" if args.verbose else "-qq")
     words = [
-        *("-p", "zcbed.plugin", "-p", "no:cacheprovider", "-c", os.devnull),
+        *("-p", "zcbed.plugin", "-W", "ignore::pytest.PytestAssertRewriteWarning"),
+        *("-p", "no:cacheprovider", "-c", os.devnull),
         *(f"--rootdir={data_path('')}", f"--confcutdir={data_path('')}"),
         *_joined(options.arguments()),
-        *("--tb=no", "-rN", "--no-header"),
-        "-v" if args.verbose else "-q" if args.list else "-qq",
-        *["--collect-only"] * args.list,
+        *(("-p", "no:terminal", "--collect-only") if args.list else terse),
         *[f"-k={args.keyword}"] * bool(args.keyword),
         *["-x"] * args.stop,
         *map(_locate, args.tests or [str(data_path("guest-tests"))]),
@@ -50,24 +56,39 @@ def execute(args: argparse.Namespace) -> int:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
-    return min(int(pytest.main(words, plugins=[_ShowCollectionErrors()])), 2)
+    front = _Front()
+    status = min(int(pytest.main(words, plugins=[front])), 2)
+    if front.problem:
+        progress(printable(front.problem))
+        return status or 2
+    return status
 
 
-class _ShowCollectionErrors:
-    """`--tb=no` would hide why a test file cannot be imported."""
+class _Front:
+    """Says in one message what pytest would say with a traceback, or hide for `--tb=no`."""
 
     def __init__(self) -> None:
-        self._errors: list[str] = []
+        self.problem: str | None = None
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
+        if report.failed and not self.problem:
             lines = report.longreprtext.splitlines()
             cause = [line[1:].strip() for line in lines if line.startswith("E ")] or lines[-3:]
-            self._errors.append("\n".join([f"cannot load {report.nodeid}:", *cause]))
+            places = re.findall(r"(?m)^(\S.*\.py:\d+): in <module>", report.longreprtext)
+            where = places[0] if places else report.nodeid or "a test file"
+            self.problem = "\n".join([f"cannot load {where}:", *cause])
 
-    def pytest_unconfigure(self) -> None:
-        if self._errors:
-            raise ZcbedError(self._errors[0])
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            ran = yield
+        except KeyboardInterrupt:  # pytest stops a session with one, too.
+            if not session.shouldstop:
+                self.problem = self.problem or "interrupted"
+            return True
+        if session.config.option.collectonly and not session.config.stash[TESTBED].refusal:
+            print("\n".join(map(full_id, session.items)), flush=True)
+        return ran
 
 
 def _joined(words: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Start a guest, with KVM only where KVM is seen to work."""
 
+import contextlib
 import os
 import platform
 import time
@@ -62,10 +63,13 @@ class Boot:
         self.accel = spec.accel
         if spec.accel == "auto":
             self.accel = "tcg" if kvm_obstacle(kernel.arch) else "kvm"
+        self._boot_seconds = 4 * patience.hang_seconds
         self._start()
 
     def finish(self) -> Guest:
         try:
+            if self._spec.accel == "kvm" and self._kvm_stops(self._boot_seconds):
+                raise ZcbedError("KVM does not run a guest on this host; use --accel tcg")
             if self._spec.accel == "auto" and self.accel == "kvm" and not self._kvm_runs():
                 self.abandon()
                 self.accel = "tcg"
@@ -84,35 +88,41 @@ class Boot:
 
     def _start(self) -> None:
         spec = self._spec
-        arguments = [*_BOOT_ARGUMENTS, *spec.boot_arguments]
-        command = qemu_command(self._kernel, staged_root(self._kernel), arguments)
+        command = boot_command(self._kernel, spec)
         self._fabric = make_fabric(spec.nics)
         command += [*_hardware(spec, self.accel), *self._fabric.qemu_arguments()]
-        self._qemu = Qemu(
-            [*command, *spec.qemu_arguments], self._fabric.qemu_descriptors(), self._console_log
-        )
+        try:
+            self._qemu = Qemu(
+                [*command, *spec.qemu_arguments], self._fabric.qemu_descriptors(), self._console_log
+            )
+        except BaseException:
+            self._fabric.close()
+            raise
         self._channel = Channel(self._qemu.agent_port)
+        self._deadline = time.monotonic() + self._boot_seconds
 
     def _kvm_runs(self) -> bool:
         """/dev/kvm can open on a host where the guest then stops, or never gets going."""
-        deadline = time.monotonic() + _KVM_DEADLINE
-        try:
-            while not self._channel.arrived(0, 0.5):
-                stopped = self._qemu.command("query-status")["status"] == "internal-error"
-                if stopped or time.monotonic() > deadline:
-                    return False
-        except (GuestLost, ZcbedError):
-            return False
-        return True
+        with contextlib.suppress(GuestLost):
+            return not self._kvm_stops(_KVM_DEADLINE) and self._channel.arrived(0)
+        return False
+
+    def _kvm_stops(self, seconds: float) -> bool:
+        """Watch until the agent speaks, QEMU exits or the time is up."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(GuestLost, ZcbedError):
+            while not self._channel.arrived(0, 0.5) and time.monotonic() < deadline:
+                if self._qemu.command("query-status")["status"] == "internal-error":
+                    return True
+        return False
 
     def _await_agent(self) -> Guest:
-        deadline = 4 * self._patience.hang_seconds
         try:
-            if self._channel.arrived(0, deadline):
+            if self._channel.arrived(0, self._deadline - time.monotonic()):
                 return Guest(self._kernel, self._qemu, self._fabric, self._channel, self._patience)
-            what = f"the guest did not boot in {deadline:.0f} s"
-        except GuestLost:
-            what = "QEMU exited before the guest was up"
+            what = f"the guest did not boot in {self._boot_seconds:.0f} s"
+        except GuestLost as loss:
+            what = str(loss) if "hangs" in str(loss) else "QEMU exited before the guest was up"
         except GuestError as error:
             what = f"the guest could not be set up: {error}"
         self._qemu.wait_for_exit(1)
@@ -123,6 +133,10 @@ class Boot:
             log = f"{before}\n{splat}" if splat.startswith("Kernel panic") else splat
             raise BootFailure("the kernel panicked during boot", log)
         raise ZcbedError(f"{what} ({self.accel}); the console ends with:\n{last_lines(console)}")
+
+
+def boot_command(kernel: Kernel, spec: MachineSpec) -> list[str]:
+    return qemu_command(kernel, staged_root(kernel), [*_BOOT_ARGUMENTS, *spec.boot_arguments])
 
 
 def kvm_obstacle(arch: str) -> str | None:

@@ -74,6 +74,11 @@ class Guest:
         """Whether a Kconfig option is on. A kernel of unknown config is taken to have it."""
         return self.kernel.config is None or option in self.kernel.config
 
+    @property
+    def max_skb_frags(self) -> int:
+        fallback = max(16, 65536 // self.page_size + 1)  # Before it became an option.
+        return int((self.kernel.config or {}).get("MAX_SKB_FRAGS", fallback))
+
     def require(self, *options: str) -> None:
         """Load what provides these Kconfig options, or raise MissingFeature."""
         for option in options:
@@ -113,9 +118,19 @@ class Guest:
         """Change the agent's real user, against whom the kernel counts pinned pages."""
         self.agent.post("setresuid", self.new_uid(), 0, 0)
 
-    def limit_locked_memory(self, size: int, process: Process | None = None) -> None:
-        limits = struct.pack("QQ", size, LOCKED_MEMORY_LIMIT)
+    def limit_locked_memory(self, size: int | None, process: Process | None = None) -> None:
+        """Set RLIMIT_MEMLOCK; None lifts it."""
+        limits = struct.pack("qq", -1 if size is None else size, -1)
         (process or self.agent).post("prlimit64", 0, resource.RLIMIT_MEMLOCK, limits, None)
+
+    def set_lock_capability(self, capable: bool, process: Process | None = None) -> None:
+        """Raise or drop CAP_IPC_LOCK, which exempts from that limit."""
+        process = process or self.agent
+        header, capabilities = struct.pack("Ii", 0x20080522, 0), Struct("6I", *[0] * 6)
+        process.call("capget", header, capabilities)
+        effective, *others = capabilities.values
+        effective = effective & ~(1 << _CAP_IPC_LOCK) | capable << _CAP_IPC_LOCK
+        process.call("capset", header, Struct("6I", effective, *others))
 
     @contextlib.contextmanager
     def namespace(self, name: str) -> Iterator[Namespace]:
@@ -156,7 +171,4 @@ class Guest:
         # Root would be exempt from the accounting of pinned pages, which every flow checks.
         self.limit_locked_memory(LOCKED_MEMORY_LIMIT)
         agent.post("prlimit64", 0, resource.RLIMIT_NOFILE, struct.pack("QQ", 8192, 8192), None)
-        header, capabilities = struct.pack("Ii", 0x20080522, 0), Struct("6I", *[0] * 6)
-        agent.call("capget", header, capabilities)
-        effective, *others = capabilities.values
-        agent.call("capset", header, Struct("6I", effective & ~(1 << _CAP_IPC_LOCK), *others))
+        self.set_lock_capability(False)

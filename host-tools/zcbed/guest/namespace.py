@@ -82,7 +82,15 @@ class Namespace:
 
     def sockets_in_use(self) -> int:
         """Count the sockets that are not freed yet, closed ones included."""
-        return int(self.enter().read_file("/proc/self/net/sockstat").split()[2])
+        return int(self._socket_statistics()[2])
+
+    def tcp_memory(self) -> int:
+        """The pages charged to TCP in the whole guest, give or take each CPU's batch."""
+        words = self._socket_statistics()
+        return int(words[words.index("mem") + 1])
+
+    def _socket_statistics(self) -> list[str]:
+        return self.enter().read_file("/proc/self/net/sockstat").split()
 
     def close(self) -> None:
         for mount in self._mounts:

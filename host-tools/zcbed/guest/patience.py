@@ -29,12 +29,13 @@ class Patience:
         """Poll for a state that the kernel announces by no event."""
         deadline = time.monotonic() + self.seconds
         pause = 0.0005
-        while not condition():
-            if time.monotonic() > deadline:
-                return bool(condition())
+        while True:
+            # The last look starts after the deadline, however long the host was busy.
+            last = time.monotonic() > deadline
+            if (done := bool(condition())) or last:
+                return done
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
-        return True
 
     def until(self, condition: Callable[[], object], failure: str | Callable[[], str]) -> None:
         if not self.reached(condition):

@@ -4,7 +4,7 @@ import errno
 import itertools
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from zcbed.errors import ZcbedError
@@ -18,11 +18,16 @@ AT_FDCWD = -100
 _BACKGROUND_SLOTS = 16
 
 
+def errno_name(number: int) -> str:
+    # Python knows this one by its other name, which the kernel uses for something else.
+    return "EOPNOTSUPP" if number == errno.EOPNOTSUPP else errno.errorcode.get(number, str(number))
+
+
 class GuestError(OSError):
     """A system call failed in the guest. Unless a test expected that, the kernel fails it."""
 
     def __str__(self) -> str:
-        return f"{self.filename} failed with {errno.errorcode.get(self.errno or 0, self.errno)}"
+        return f"{self.filename} failed with {errno_name(self.errno or 0)}"
 
 
 class Call:
@@ -51,6 +56,10 @@ class Call:
         if status < 0:
             raise GuestError(-status, os.strerror(-status), self.name)
         return status
+
+    def outcome(self) -> str:
+        """Wait for the result, and return "ok" or the name of the errno."""
+        return "ok" if self.status() >= 0 else errno_name(-self.status())
 
     def __index__(self) -> int:
         return self.result()
@@ -142,8 +151,17 @@ class Process:
         self._posted.append(self._transfer(address, data, 0))
 
     def peek(self, address: int, size: int) -> bytes:
-        self.check_posted((call := self._transfer(address, b"", size)).tag - 1)
-        return self.channel.reply(call.tag, self.patience.hang_seconds, "a read of memory").data
+        return self.queue_peek(address, size)()
+
+    def queue_peek(self, address: int, size: int) -> Callable[[], bytes]:
+        """Queue a read of the process's memory. Call the result, once, to get the bytes."""
+        tag = self._transfer(address, b"", size).tag
+
+        def content() -> bytes:
+            self.check_posted(tag - 1)
+            return self.channel.reply(tag, self.patience.hang_seconds, "a read of memory").data
+
+        return content
 
     def open(self, path: str, flags: int = os.O_RDONLY) -> Call:
         call = self.post("openat", AT_FDCWD, path, flags | os.O_CLOEXEC, 0o644)

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from zcbed.guest.arguments import Argument, Out, Pointer, Struct, iovecs, timespec
-from zcbed.guest.process import Call, Process
+from zcbed.guest.process import Call, Process, errno_name
 
 SO_MEMINFO = 55
 MSGHDR = "PIPNPNi0P"
+MMSGHDR = f"{MSGHDR}I0P"
 _CMSG_HEADER = struct.Struct("Nii")
 
 
@@ -112,6 +113,16 @@ class Socket:
     def set_option(self, level: int, name: int, value: int | bytes) -> None:
         self.queue_option(level, name, value).result()
 
+    def try_option(self, level: int, name: int, value: int) -> str:
+        """Set an option, and return "ok" or the name of the errno."""
+        data = struct.pack("i", value)
+        return self.process.submit("setsockopt", self.fd, level, name, data, len(data)).outcome()
+
+    def pending_error(self) -> str | None:
+        """Read SO_ERROR, which clears it."""
+        error = self.option(socket.SOL_SOCKET, socket.SO_ERROR)
+        return errno_name(error) if error else None
+
     def option_bytes(self, level: int, name: int, size: int) -> bytes:
         value, length = Out(size), Struct("i", size)
         self.process.call("getsockopt", self.fd, level, name, value, length)
@@ -155,13 +166,29 @@ class Socket:
         """Return what is queued, or None if nothing is."""
         return self.queue_receive(size, flags).get()
 
+    def receive_many(self, count: int, flags: int = 0) -> list[Message]:
+        """Return the control data of up to `count` messages, from one recvmmsg."""
+        controls = [Out(256) for _ in range(count)]
+        fields = (x for out in controls for x in (0, 0, 0, 0, Pointer(out), out.size, 0, 0))
+        vector = Struct(MMSGHDR * count, *fields)
+        got = self.process.call("recvmmsg", self.fd, vector, count, flags | socket.MSG_DONTWAIT, 0)
+        sizes, returned_flags = vector.values[5::8], vector.values[6::8]
+        return [
+            Message(b"", parse_control(controls[index].data[: sizes[index]]), returned_flags[index])
+            for index in range(got)
+        ]
+
     def next_message(self, size: int = 1 << 16) -> Message:
         """Wait for a message that is due."""
-        patience = self.process.patience
-        self.queue_wait(select.POLLIN, patience.seconds)
-        if (message := self.receive(size)) is None:
-            raise patience.expired("nothing arrived on a socket")
-        return message
+        patience, found = self.process.patience, list[Message]()
+
+        def arrived() -> bool:
+            self.queue_wait(select.POLLIN, patience.seconds / 8)
+            found.extend(filter(None, [self.receive(size)]))
+            return bool(found)
+
+        patience.until(arrived, "nothing arrived on a socket")
+        return found[0]
 
     def queue_wait(self, events: int, seconds: float) -> Struct:
         """Queue a poll. Afterwards the last of the structure's values holds the events."""

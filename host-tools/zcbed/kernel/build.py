@@ -39,7 +39,7 @@ def build_kernel(
     if request.coverage:
         base = source.tree if patches else source.committed_tree or source.tree
         changed = added_lines(source.store, base, tree)
-        covered = sorted({*gcov.ZEROCOPY_FILES, *changed})
+        covered = sorted({*gcov.zerocopy_functions(), *changed})
         tree = gcov.instrument(source.store, tree, covered)
 
     content = digest(tree, arch.name, repr(recipe.options), compiler, *covered)

@@ -1,31 +1,29 @@
 """Building with gcov for a few files: the whole kernel would be slow to build and to run."""
 
+import json
+import os
 import re
 import shutil
-from collections.abc import Collection
+import tempfile
+import tomllib
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
 from zcbed.kernel.apply import editing
 from zcbed.kernel.git import Store
+from zcbed.resources import data_path
+from zcbed.tools import run_tool
 
-ZEROCOPY_FILES = (
-    "drivers/net/tap.c",
-    "drivers/net/tun.c",
-    "drivers/vhost/net.c",
-    "io_uring/net.c",
-    "io_uring/notif.c",
-    "net/core/datagram.c",
-    "net/core/dev.c",
-    "net/core/skbuff.c",
-    "net/core/sock.c",
-    "net/ipv4/ip_output.c",
-    "net/ipv4/tcp.c",
-    "net/ipv6/ip6_output.c",
-    "net/rds/message.c",
-    "net/vmw_vsock/virtio_transport_common.c",
-)
+LineHits = dict[str, dict[int, bool]]
+"""By file and line number, whether the line ran. A line without code has no entry."""
+
 # Code that runs before or outside the kernel proper cannot count.
 _EXEMPT = ("arch/", "scripts/", "tools/", "usr/", "kernel/gcov/", "drivers/firmware/efi/libstub/")
+
+
+def zerocopy_functions() -> dict[str, list[str]]:
+    """By file. Every file is instrumented, also one without functions."""
+    return dict(tomllib.loads(data_path("vm/config/coverage.toml").read_text())["functions"])
 
 
 def instrument(store: Store, tree: str, files: Collection[str]) -> str:
@@ -56,6 +54,31 @@ def keep_notes(src: Path, obj: Path, files: Collection[str], target: Path) -> No
             if (root / path).is_file():
                 (target / path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(root / path, target / path)
+
+
+def add_hits(hits: LineHits, notes: Path, counters: Mapping[str, bytes]) -> None:
+    """Add the counters of one guest, given by the path of their .gcda in that guest."""
+    kept = [str(file.relative_to(notes)) for file in notes.rglob("*") if file.is_file()]
+    for note in (Path(file) for file in kept if file.endswith(".gcno")):
+        with tempfile.TemporaryDirectory(prefix="zcbed-") as scratch:
+            shutil.copyfile(notes / note, Path(scratch, note.name))
+            # A module that was never loaded has no counters, and gcov then takes them for 0.
+            for path, content in counters.items():
+                if _named(path.removesuffix(".gcda") + ".gcno", kept) == str(note):
+                    Path(scratch, note.stem + ".gcda").write_bytes(content)
+            output = run_tool(["gcov", "--json-format", "--stdout", note.name], cwd=Path(scratch))
+        for source in json.loads(output)["files"]:
+            if file := _named(source["file"], kept):
+                lines = hits.setdefault(file, {})
+                for line in source["lines"]:
+                    number = line["line_number"]
+                    lines[number] = lines.get(number, False) or line["count"] > 0
+
+
+def _named(path: str, files: Collection[str]) -> str | None:
+    """Which file of the tree a path of the build ends in."""
+    path = f"/{os.path.normpath(path)}"
+    return max((file for file in files if path.endswith(f"/{file}")), key=len, default=None)
 
 
 def _makefiles(source: PurePosixPath) -> list[PurePosixPath]:

@@ -18,6 +18,17 @@ class GitError(ZcbedError):
     """Carries what git wrote to stderr."""
 
 
+def git_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    # A hook or `git rebase --exec` that runs us exports the user's GIT_DIR and index.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("GIT_") or name.startswith("GIT_CONFIG")
+    }
+    # Without optional locks, `git status` leaves the index alone.
+    return {**inherited, "LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", **extra}
+
+
 def git(
     *arguments: str | Path,
     cwd: Path,
@@ -25,20 +36,13 @@ def git(
     env: Mapping[str, str] | None = None,
     keep_open: tuple[int, ...] = (),
 ) -> str:
-    # A hook or `git rebase --exec` that runs us exports the user's GIT_DIR and index.
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("GIT_") or name.startswith("GIT_CONFIG")
-    }
     done = subprocess.run(
         [find_tool("git"), *arguments],
         cwd=cwd,
         input=stdin,
         capture_output=True,
         pass_fds=keep_open,
-        # Without optional locks, `git status` leaves the index alone.
-        env={**inherited, "LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", **(env or {})},
+        env=git_environment(env or {}),
     )
     if done.returncode:
         raise GitError(done.stderr.decode(errors="replace").strip() or f"git {arguments[0]} failed")

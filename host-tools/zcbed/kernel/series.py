@@ -27,6 +27,15 @@ def base_request(request: KernelRequest) -> KernelRequest:
     return replace(request, patches=())
 
 
+def rereadable(request: KernelRequest) -> KernelRequest:
+    """The same request, with a patch that comes through a pipe kept in files."""
+    patches: list[str] = []
+    for argument in request.patches:
+        piped = Path(argument).is_fifo() or argument.startswith(("/dev/stdin", "/dev/fd/"))
+        patches += map(str, map(_as_file, read_series([argument]))) if piped else [argument]
+    return replace(request, patches=tuple(patches))
+
+
 def series_steps(request: KernelRequest) -> list[Step]:
     """One step for each patch. The requests name files, so their `arguments()` can be typed."""
     steps = []

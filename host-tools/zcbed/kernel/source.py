@@ -12,6 +12,7 @@ from zcbed.kernel.debian import debian_source
 from zcbed.kernel.git import GitError, Store, create_store, git, split_paths
 from zcbed.kernel.model import Progress
 from zcbed.kernel.record import FORMAT
+from zcbed.kernel.spec import is_repository
 from zcbed.resources import cached, digest
 from zcbed.tools import run_tool
 
@@ -46,7 +47,7 @@ def debian_tree(series: str, progress: Progress) -> Source:
 
 def local_tree(directory: Path, revision: str | None, progress: Progress) -> Source:
     """A revision of the repository at `directory`, or with None its files as they are."""
-    if not (directory / ".git").exists() and not (directory / "objects").is_dir():
+    if not is_repository(directory):
         if revision is not None:
             raise ZcbedError(f"{directory} is not a git repository, so it has no '{revision}'")
         return _plain_directory(directory, progress)

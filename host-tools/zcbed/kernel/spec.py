@@ -55,6 +55,18 @@ def parse_spec(request: KernelRequest) -> Spec:
     return spec
 
 
+def parse_repository(text: str) -> SourceTree:
+    """A git repository, even one that holds a build or has no files checked out."""
+    spec = SourceTree(_path(text)) if _path(text).is_dir() else _parse(text, wants_build=True)
+    if not isinstance(spec, SourceTree) or not is_repository(spec.directory):
+        raise ZcbedError(f"{text} is not a git repository")
+    return spec
+
+
+def is_repository(directory: Path) -> bool:
+    return (directory / ".git").exists() or (directory / "objects").is_dir()
+
+
 def is_source_tree(directory: Path) -> bool:
     return (directory / "Kconfig").is_file() and (directory / "Makefile").is_file()
 

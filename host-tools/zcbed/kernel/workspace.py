@@ -24,10 +24,10 @@ class Workspace:
     def __init__(self, store: Store, recipe: Recipe, make: Make) -> None:
         self.src, self.obj = make.root / "src", make.root / "obj"
         self._checkout = store.checkout(self.src, make.root / "index")
-        self._recipe, self._make = recipe, make
+        self._recipe, self.make = recipe, make
 
     def build(self, tree: str, toolchain: str) -> None:
-        make = self._make
+        make = self.make
         self.src.mkdir(exist_ok=True)
         self.obj.mkdir(exist_ok=True)
         make.log.write_bytes(b"")
@@ -46,7 +46,7 @@ class Workspace:
 
     def _configure(self, toolchain: str) -> None:
         """Make .config afresh if anything that decides it has changed: never from the last one."""
-        make, config = self._make, self.obj / ".config"
+        make, config = self.make, self.obj / ".config"
         options = format_options(self._recipe.options)
         kconfig = self._checkout.git("ls-files", "--stage", "--", *_CONFIG_INPUTS)
         inputs = digest(options, repr(self._recipe.requested), kconfig, toolchain, *make.variables)
@@ -72,7 +72,7 @@ class Workspace:
         self._checkout.git("clean", "-fdxq")
         for parent, _, names in os.walk(self.obj):
             for name in names:
-                # kbuild writes .NAME.cmd once NAME is complete, and rebuilds NAME without it.
+                # kbuild writes .NAME.cmd once NAME is complete.
                 if not (name.startswith(".") and name.endswith(".cmd")):
                     continue
                 record, target = Path(parent, name), Path(parent, name[1:-4])
@@ -82,6 +82,8 @@ class Workspace:
                     recorded >= since and not record.read_bytes().endswith(b"\n")
                 ):
                     record.unlink()
+                    if written:
+                        target.unlink()
 
 
 @contextmanager

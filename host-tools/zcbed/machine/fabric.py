@@ -1,5 +1,6 @@
 """The cable between the guest's NICs: taps on a private bridge, or failing that a QEMU hub."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -230,9 +231,16 @@ def make_fabric(models: Sequence[NicModel]) -> Fabric:
 
 
 def _make_taps(queues: dict[str, int]) -> list[int]:
+    if os.geteuid() == 0:
+        # Root in a container may lack the capabilities, and still get a user namespace.
+        with contextlib.suppress(_NoTap):
+            return _make_taps_in_namespace(queues)
+    return _make_taps_in_namespace(queues, "--map-root-user")
+
+
+def _make_taps_in_namespace(queues: dict[str, int], *as_owner: str) -> list[int]:
     parent, child = socket.socketpair()
     with parent, child:
-        as_owner = [] if os.geteuid() == 0 else ["--map-root-user"]
         script = [sys.executable, "-ISP", taps.__file__, str(child.fileno()), json.dumps(queues)]
         done = subprocess.run(
             [find_tool("unshare"), "--net", *as_owner, *script],

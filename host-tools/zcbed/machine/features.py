@@ -29,6 +29,8 @@ FEATURE_MODULES: dict[str, str] = {
     "NET_SCH_PLUG": "sch_plug",
     "NET_SCH_PRIO": "sch_prio",
     "NET_SCH_TBF": "sch_tbf",
+    "NFT_DUP_IPV4": "nft_dup_ipv4",
+    "NFT_DUP_IPV6": "nft_dup_ipv6",
     "NFT_QUEUE": "nft_queue",
     "NF_TABLES": "nf_tables",
     "PACKET": "af_packet",
@@ -61,5 +63,5 @@ INDIRECT_MODULES = (
     # The crypto API asks for these by algorithm name, so no module depends on them.
     *("aes", "aes_generic", "ctr", "drbg", "gcm", "ghash_generic", "hmac", "jitterentropy_rng"),
     *("seqiv", "sha3", "sha3_generic", "sha256_generic", "sha512", "sha512_generic"),
-    *("crc32c_generic", "crypto_null", "cryptomgr", "overlay"),
+    *("crc32c_generic", "crypto_null", "cryptomgr", "md5", "overlay"),
 )

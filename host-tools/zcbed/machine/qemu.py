@@ -1,6 +1,7 @@
 """One QEMU process: its console, its monitor, and the port to the agent."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import threading
@@ -18,10 +19,20 @@ _MONITOR_DEADLINE = 30.0
 _CONSOLE_LIMIT = 16 << 20
 
 
+def _tied_to_this_thread() -> list[str]:
+    """Have the kernel end a command with its caller, even after SIGKILL.
+
+    The shell covers a caller that dies before setpriv has asked for that.
+    """
+    if_still_ours = ["/bin/sh", "-c", '[ "$PPID" = "$0" ] && exec "$@"', str(os.getpid())]
+    return [str(find_tool("setpriv")), "--pdeathsig", "KILL", *if_still_ours]
+
+
 class Qemu:
     def __init__(
         self, command: Sequence[str], descriptors: Sequence[int], console_log: Path | None
     ) -> None:
+        log = console_log.open("wb", buffering=0) if console_log else None
         self.agent_port, agent_end = socket.socketpair()
         self._monitor_port, monitor_end = socket.socketpair()
         self._monitor: QEMUMonitorProtocol | None = None
@@ -35,15 +46,13 @@ class Qemu:
         ]
         with agent_end, monitor_end:
             self._process = subprocess.Popen(
-                # The kernel ends QEMU with the calling thread, even after SIGKILL.
-                [find_tool("setpriv"), "--pdeathsig", "KILL", *command, *ports],
+                [*_tied_to_this_thread(), *command, *ports],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[*descriptors, agent_end.fileno(), monitor_end.fileno()],
                 start_new_session=True,
             )
-        log = console_log.open("wb", buffering=0) if console_log else None
         self._reader = threading.Thread(target=self._read_console, args=[log], daemon=True)
         self._reader.start()
 
@@ -60,7 +69,7 @@ class Qemu:
                 self._monitor.settimeout(_MONITOR_DEADLINE)
                 self._monitor.connect()
             reply = self._monitor.cmd_obj({"execute": name, "arguments": arguments})
-        except (QMPError, TimeoutError) as error:
+        except (QMPError, EOFError, OSError) as error:
             raise ZcbedError(f"QEMU did not answer {name}: {error}") from error
         if "error" in reply:
             raise ZcbedError(f"QEMU refused {name}: {reply['error']['desc']}")

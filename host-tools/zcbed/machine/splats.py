@@ -17,7 +17,7 @@ _HEADLINE = re.compile(
     """,
     re.VERBOSE,
 )
-_LINES_KEPT = 120
+_LINES_KEPT = 200
 
 
 def find_splat(log: str) -> str | None:

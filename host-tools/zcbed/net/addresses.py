@@ -21,4 +21,6 @@ SENDER = Station("02:00:00:00:00:01", "192.0.2.1", "2001:db8::1")
 PEER = Station("02:00:00:00:00:02", "192.0.2.2", "2001:db8::2")
 SCRIPTED_PEER = Station("02:00:00:00:00:03", "192.0.2.3", "2001:db8::3")
 """Played by the host, on the wire."""
+HASTY_PEER = Station("02:00:00:00:00:03", "192.0.2.4", "2001:db8::4")
+"""The same, on a route whose retransmission timer is short."""
 LOCALHOST = Station("00:00:00:00:00:00", "127.0.0.1", "::1")

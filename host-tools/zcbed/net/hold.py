@@ -30,6 +30,7 @@ class Gate:
     """A root qdisc with an open plug for each lane. What the kernel itself sends bypasses them."""
 
     def __init__(self, device: Device) -> None:
+        self._device = device
         self._index = device.index
         self._socket = device.namespace.socket(socket.AF_NETLINK, socket.SOCK_RAW)
         bands = [_BANDS.get(Lane(p), 0) if p in _BANDS else _BYPASS_BAND for p in range(16)]
@@ -55,6 +56,12 @@ class Gate:
         reply = netlink.request(self._socket, _RTM_GETQDISC, message, _NLM_F_ECHO)
         statistics = netlink.attributes(reply[len(message) :])[_TCA_STATS]
         return int(struct.unpack_from("Q7I", statistics)[6])
+
+    def steer(self, lane: Lane, marker: bytes) -> None:
+        """Send packets that have four bytes of `marker` at offset 100 to a lane."""
+        match = f"u32 match u32 0x{(marker * 4)[:4].hex()} 0xffffffff at 100"
+        rule = f"dev {self._device.name} parent 1: protocol all {match} flowid 1:{_BANDS[lane] + 1}"
+        self._device.namespace.configure([f"tc filter add {rule}"])
 
     def remove(self) -> None:
         with self._socket:
@@ -87,6 +94,10 @@ class Hold:
     def packets(self) -> int:
         """How many are held. A GSO packet counts as one."""
         return self._gate.queue_length(self._lane)
+
+    def also_catch(self, marker: bytes) -> None:
+        """From now on give this lane, whatever their own, the packets filled with a byte."""
+        self._gate.steer(self._lane, marker)
 
     def mark(self) -> None:
         """Remember the packets that came since the last mark, for `release_marked`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from zcbed.errors import MissingFeature, ZcbedError
-from zcbed.guest.boot import Boot, MachineSpec
+from zcbed.guest.boot import Boot, MachineSpec, boot_command
 from zcbed.guest.guest import Guest
 from zcbed.guest.patience import Patience
 from zcbed.kernel.model import Kernel
@@ -53,6 +53,10 @@ class Lab:
         self._arguments: tuple[str, ...] = ()
         self._nics_prepared = False
         self._unusable: dict[Topology, ZcbedError | MissingFeature] = {}
+
+    def check_bootable(self) -> None:
+        """Raise now what the host would otherwise raise in the first test."""
+        boot_command(self.kernel, self.spec)
 
     def guest(self, boot_arguments: Sequence[str] = ()) -> Guest:
         """Return the running guest, or boot one if there is none with these extra arguments."""
@@ -119,8 +123,12 @@ class Lab:
         arguments = (*self.spec.boot_arguments, *self._arguments)
         spec = dataclasses.replace(self.spec, boot_arguments=arguments)
         boot = Boot(self.kernel, spec, self.patience, log)
-        if spec.nics:
-            load_scapy()  # While the guest boots, it costs nothing.
+        try:
+            if spec.nics:
+                load_scapy()  # While the guest boots, it costs nothing.
+        except BaseException:
+            boot.abandon()
+            raise
         guest = boot.finish()
         self.accel, self.network = boot.accel, guest.fabric.description
         self.wire = Wire(guest.fabric, self.patience)

@@ -14,7 +14,7 @@ from zcbed.guest.process import GuestError
 from zcbed.guest.sockets import Socket, inet_address
 from zcbed.machine.fabric import Nic
 from zcbed.net import nic as nics
-from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, SCRIPTED_PEER, SENDER, Station
+from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, HASTY_PEER, SCRIPTED_PEER, SENDER, Station
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
 from zcbed.net.topology import FAMILIES, Family, Topology
@@ -37,6 +37,7 @@ _IPV6_SYSCTLS = {
 }
 # A slow host must not cause a retransmission, nor a delayed ACK a wait.
 _ROUTE_OPTIONS = "rto_min 100s quickack 1 initcwnd 1000 initrwnd 1000"
+_NEIGHBOURS = (PEER, SCRIPTED_PEER, HASTY_PEER)
 _PROBE_PORT = 9000
 _PROBE = b"zcbed probe"
 
@@ -105,6 +106,18 @@ class Path:
         # The tap wakes nobody when its limit rises. Any event makes QEMU look again.
         self.guest.agent.sync()
 
+    @contextlib.contextmanager
+    def firewall(self, *rules: str, family: str = "inet") -> Iterator[None]:
+        """Apply nftables rules to all that the sender sends."""
+        self.guest.require("NF_TABLES")
+        chain = "\n".join(("type filter hook output priority 0", *rules))
+        table = f"table {family} zcbed {{\nchain out {{\n{chain}\n}}\n}}\n"
+        self.sender.run("nft", "-f", "-", stdin=table)
+        try:
+            yield
+        finally:
+            self.sender.run("nft", "flush", "ruleset")
+
     def barrier(self) -> None:
         """Return once whatever the packets so far set off has happened, held ones aside."""
         if self._device_is_held:
@@ -113,6 +126,12 @@ class Path:
             self.guest.agent.sync()
         elif not self._probe("ipv4", self.guest.patience.seconds):
             raise self.guest.patience.expired("a plain datagram did not reach the peer")
+
+    def nudge(self) -> None:
+        """Without napi_tx, virtio-net frees what it has sent only when it next sends."""
+        settings = self.topology.file.nic
+        if settings and settings.napi_tx is False:
+            self.barrier()
 
     def remove_holds(self) -> None:
         while self._gates:
@@ -147,7 +166,7 @@ class Path:
             moves = [f"eth0 netns {file.nic.namespace}", "eth1 netns peer name eth0"]
             guest.initial_namespace.configure(f"ip link set {move}" for move in moves)
 
-        own = [] if loopback else self._station(file.sender.device, SENDER, PEER, SCRIPTED_PEER)
+        own = [] if loopback else self._station(file.sender.device, SENDER, *_NEIGHBOURS)
         self.sender.configure(["ip link set lo up mtu 1500", *file.sender.setup, *own])
         if self.router and file.router:
             self.router.configure(file.router.setup)
@@ -171,7 +190,8 @@ class Path:
             lines.append(f"address add {own.address(family)} dev {device}{no_dad}")
             for other in others:
                 address = other.address(family)
-                lines.append(f"route add {address} dev {device} {_ROUTE_OPTIONS}")
+                options = "rto_min 10ms" if other == HASTY_PEER else _ROUTE_OPTIONS
+                lines.append(f"route add {address} dev {device} {options}")
                 lines.append(f"neighbor add {address} lladdr {other.mac} dev {device}")
         return [f"ip {line}" for line in lines]
 

@@ -4,7 +4,9 @@ import pytest
 
 from zcbed.options import declare_kernel_options, declare_machine_options, declare_suite_options
 from zcbed.plugin import fixtures
+from zcbed.plugin.coverage import LineCoverage
 from zcbed.plugin.judge import Judge
+from zcbed.plugin.leaks import Leaks
 from zcbed.plugin.recorder import Recorder
 from zcbed.plugin.selection import Selection
 from zcbed.plugin.testbed import TESTBED, Testbed
@@ -28,5 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     testbed = config.stash[TESTBED] = Testbed(config)
     config.add_cleanup(testbed.close)
-    for part in (fixtures, Selection(testbed), Judge(testbed), Recorder(testbed)):
+    judge = Judge(testbed)
+    watchers = (Leaks(testbed, judge), LineCoverage(testbed))
+    for part in (fixtures, Selection(testbed), judge, Recorder(testbed), *watchers):
         config.pluginmanager.register(part)

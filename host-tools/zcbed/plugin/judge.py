@@ -174,7 +174,7 @@ class Judge:
             if result.known_fault and not testbed.options.strict:
                 result.outcome = "known"
         if result.outcome != "skip":
-            self._add_commands(item, result)
+            self.add_commands(item, result)
 
         if result.outcome in ("skip", "known"):
             report.outcome = "skipped"
@@ -182,13 +182,15 @@ class Judge:
             if result.outcome == "known":
                 report.wasxfail = result.known_fault or result.message
         else:
+            report.outcome = "failed"
+            report.__dict__.pop("wasxfail", None)
             report.longrepr = describe_failure(result)
         report.__dict__["zcbed_outcome"] = result.outcome
         if _SEVERITY.index(result.outcome) > _SEVERITY.index(earlier.outcome):
             for name, value in result:
                 setattr(earlier, name, value)
 
-    def _add_commands(self, item: pytest.Item, result: Result) -> None:
+    def add_commands(self, item: pytest.Item, result: Result) -> None:
         options, cell = self._testbed.options, cell_of(item)
         machine = options.machine_arguments()
         own_file = cell and cell.topology.source not in shipped_names()
@@ -200,7 +202,7 @@ class Judge:
             result.explain = shlex.join(["zcbed", "explain", *machine, *topology])
 
 
-_OUTCOME_EXCEPTIONS = (Exception, pytest.skip.Exception, pytest.fail.Exception)
+_OUTCOME_EXCEPTIONS = (Exception, SystemExit, pytest.skip.Exception, pytest.fail.Exception)
 
 
 def _new_result(item: pytest.Item) -> Result:
@@ -231,7 +233,7 @@ def _classify(
     value = error.value
     if isinstance(value, MissingFeature | pytest.skip.Exception):
         return "skip", str(value)
-    if hasattr(report, "wasxfail"):
+    if hasattr(report, "wasxfail") and not isinstance(value, KernelBug | ZcbedError):
         return "known", report.wasxfail or "marked xfail"
     if isinstance(value, ZcbedError):
         return "error", str(value)

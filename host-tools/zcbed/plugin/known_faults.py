@@ -17,7 +17,7 @@ from zcbed.schema import FirstVersion, KernelRange, OneOrMany, Table, Text, in_r
 
 def _checked_symptom(symptom: str) -> str:
     try:
-        if re.search(symptom, ""):
+        if re.search(symptom, "") or (re.search(symptom, "q") and re.search(symptom, "Z")):
             raise ValueError("it matches any failure, and must match only its own")
     except re.error as error:
         raise ValueError(f"not a regular expression: {error}") from None

@@ -10,7 +10,7 @@ import pytest
 from zcbed.errors import ZcbedError
 from zcbed.machine.virtme import qemu_name
 from zcbed.plugin.testbed import Testbed
-from zcbed.report.directory import make_directory, remove_earlier_run, write_run
+from zcbed.report.directory import claim_directory, make_directory, remove_earlier_run, write_run
 from zcbed.report.model import KernelInfo, MachineInfo, Result, Run
 from zcbed.report.text import failures, printable, summary
 from zcbed.tools import run_tool
@@ -26,11 +26,25 @@ class Recorder:
         self._files: dict[str, None] = {}
         self._run: Run | None = None
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        """An id or a -k that pytest cannot resolve is bad input like any other."""
+        try:
+            return (yield)
+        except pytest.UsageError as error:
+            if not self._testbed.active:
+                raise
+            problem = str(error.args[0]).partition("\n")[0]
+            if problem.startswith("not found: "):
+                problem = f"no test matches {problem.removeprefix('not found: ')}"
+            self._testbed.refusal = self._testbed.refusal or ZcbedError(problem)
+            return True
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         """Refuse bad input before anything boots. Returning True runs no test."""
         testbed = self._testbed
-        if not testbed.active or session.testsfailed:
+        if not testbed.active or (session.testsfailed and not testbed.refusal):
             return None
         with testbed.refusing_bad_input():
             distributed = session.config.pluginmanager.has_plugin("dsession")
@@ -57,6 +71,10 @@ class Recorder:
             self._machine.accel, self._machine.network, notes, logs = lab
             self._notes |= dict.fromkeys(notes)
             self._files |= dict.fromkeys(logs)
+        for fields in getattr(report, "zcbed_revised", ()):
+            revised = Result.model_validate(fields)
+            self._results = [revised if old.id == revised.id else old for old in self._results]
+        self._files |= dict.fromkeys(getattr(report, "zcbed_files", ()))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
@@ -92,11 +110,14 @@ class Recorder:
 
     def _prepare(self) -> None:
         testbed = self._testbed
-        if testbed.options.out:
-            make_directory(testbed.options.out)
-        qemu = run_tool([qemu_name(testbed.lab.kernel), "--version"]).partition("\n")[0]
-        if testbed.options.out and not testbed.worker:
-            remove_earlier_run(testbed.options.out)
+        out = None if testbed.worker else testbed.options.out
+        if out:
+            make_directory(out)
+            testbed.config.add_cleanup(claim_directory(out))
+        qemu = run_tool([qemu_name(testbed.kernel), "--version"]).partition("\n")[0]
+        testbed.lab.check_bootable()
+        if out:
+            remove_earlier_run(out)
         self._machine = MachineInfo(qemu=qemu, append=" ".join(testbed.options.append))
 
     def _make_run(self, session: pytest.Session, machine: MachineInfo) -> Run:

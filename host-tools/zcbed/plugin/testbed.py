@@ -20,6 +20,9 @@ from zcbed.zerocopy.trial import Trial
 
 CELL_FIXTURE, TESTBED_FIXTURE = "_zcbed_cell", "_zcbed_testbed"
 
+# Poison makes a use after free crash any kernel, and /proc/slabinfo counts these caches exactly.
+_SLAB_CHECKS = "slub_debug=FP,skbuff_*,uid_cache,io_kiocb,vhost*"
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -85,7 +88,7 @@ class Testbed:
             options = self.options
             self.started_lab = Lab(
                 self.kernel,
-                MachineSpec(options.accel, options.append),
+                MachineSpec(options.accel, (_SLAB_CHECKS, *options.append)),
                 self.needed_topologies,
                 options.out,
                 "-".join(filter(None, ("console", self.worker))),
@@ -97,9 +100,9 @@ class Testbed:
         """Keep the first complaint for the end of the run, where it is the only output."""
         try:
             yield
-        except ZcbedError as error:
+        except (ZcbedError, OSError) as error:
             self.active = True
-            self.refusal = self.refusal or error
+            self.refusal = self.refusal or ZcbedError(str(error))
 
     def close(self) -> None:
         if self.started_lab:

@@ -1,7 +1,11 @@
 """The `--out` directory. Files that no run of zcbed wrote are left alone."""
 
 import contextlib
+import fcntl
+import json
 import os
+from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
@@ -11,7 +15,8 @@ from zcbed.report.model import RESULTS_FILE, Run, load_run
 
 
 def _results_json(run: Run) -> str:
-    return run.model_dump_json(indent=1, exclude_none=True) + "\n"
+    # Unlike pydantic, `json` can write the surrogates that stand for a file name's odd bytes.
+    return json.dumps(run.model_dump(exclude_none=True), indent=1, default=datetime.isoformat) + "\n"
 
 
 _WRITERS = {RESULTS_FILE: _results_json, "junit.xml": junit_xml, "results.ktap": ktap}
@@ -26,6 +31,19 @@ def make_directory(directory: Path) -> None:
         raise ZcbedError(f"cannot create --out {directory}: {error.strerror}") from error
     if not os.access(directory, os.W_OK | os.X_OK):
         raise ZcbedError(f"cannot write to --out {directory}")
+
+
+def claim_directory(directory: Path) -> Callable[[], None]:
+    """Keep other runs out, until the returned function is called or this process ends."""
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise ZcbedError(f"another run is writing to --out {directory}") from None
+    except OSError:
+        pass  # Some network file systems cannot lock a directory.
+    return lambda: os.close(descriptor)
 
 
 def remove_earlier_run(directory: Path) -> None:

@@ -37,7 +37,7 @@ def junit_xml(run: Run) -> str:
         if result.outcome in _ELEMENTS:
             headline = result.message.partition("\n")[0]
             if result.outcome == "known":
-                headline = f"known fault: {result.known_fault}"
+                headline = f"known fault: {result.known_fault or headline}"
             detail = ElementTree.SubElement(
                 case, _ELEMENTS[result.outcome], message=printable(headline)
             )

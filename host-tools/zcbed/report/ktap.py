@@ -18,7 +18,7 @@ def ktap(run: Run) -> str:
 def _directive(result: Result) -> str:
     return {
         "skip": f" # SKIP {_one_line(result.message)}",
-        "known": f" # XFAIL {_one_line(result.known_fault or '')}",
+        "known": f" # XFAIL {_one_line(result.known_fault or result.message)}",
         "error": " # ERROR",
     }.get(result.outcome, "")
 

@@ -45,7 +45,9 @@ class Flow(Sender):
         self.protocol = protocol
         self.family = family
         self.port = path.new_port()
-        self.peer_address = inet_address(path.peer_station.address(family), path.new_port())
+        self.peer_port = path.new_port()
+        self.own_address = inet_address(path.sender_station.address(family), self.port)
+        self.peer_address = inet_address(path.peer_station.address(family), self.peer_port)
         self.arrived: list[bytes] = []
         """What the peer has read so far: for UDP, one entry for each datagram."""
         self._reported = 0
@@ -64,7 +66,7 @@ class Flow(Sender):
         sock = path.sender.socket(domain, kind, process=process)
         super().__init__(path.guest, memory, sock, domain, opt_in)
         sock.queue_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, _SOCKET_BUFFER)
-        sock.queue_bind(inet_address(path.sender_station.address(family), self.port))
+        sock.queue_bind(self.own_address)
         if protocol == "tcp":
             sock.queue_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.queue_deadline()
@@ -118,6 +120,15 @@ class Flow(Sender):
     def use_lane(self, lane: Lane) -> None:
         """Choose which hold, if any, the packets meet that leave from now on."""
         self.socket.set_option(socket.SOL_SOCKET, socket.SO_PRIORITY, lane)
+
+    def queue_unmerged(self, count: int) -> None:
+        """Leave `count` notifications unread, by swapping datagrams in pairs: 1, 0, 3, 2..."""
+        for _ in range(count // 2):
+            with self.path.held():
+                for lane in (Lane.FIRST, Lane.BYPASS):
+                    self.use_lane(lane)
+                    self.send(SEGMENT_SIZE)
+            self.wait_until_idle()
 
     @contextlib.contextmanager
     def device_held(self) -> Iterator[None]:
@@ -191,6 +202,9 @@ class Flow(Sender):
         for sock in (self.socket, self.receiver, self.listener):
             if getattr(sock.process, "alive", True):
                 sock.close()
+
+    def _nudge(self) -> None:
+        self.path.nudge()
 
     def _report(self, end: int | None) -> bytes:
         data = b"".join(self.arrived)[self._reported : end]

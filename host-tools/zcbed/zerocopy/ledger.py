@@ -23,6 +23,19 @@ ERROR_CHANNELS: dict[int, tuple[int, int]] = {
 }
 """The level and type of the control message that carries a notification."""
 
+_BUFFERS_COMPARED = 4
+
+
+class ExtendedError(NamedTuple):
+    """struct sock_extended_err."""
+
+    errno: int
+    origin: int
+    type: int
+    code: int
+    info: int
+    data: int
+
 
 class Completion(NamedTuple):
     """One notification: an inclusive range of ids, and the copied flag."""
@@ -55,7 +68,7 @@ class Ledger:
     def __init__(self, address_family: int) -> None:
         self.next_id = 0
         self.pending: dict[int, Sequence[Buffer]] = {}
-        self.other_errors: list[Message] = []
+        self.other_errors: list[ExtendedError] = []
         """Timestamps and network errors that were in the error queue."""
         self._channel = ERROR_CHANNELS[address_family]
 
@@ -70,8 +83,9 @@ class Ledger:
         reports = [control for control in message.control if control[:2] in ERROR_CHANNELS.values()]
         if len(reports) != 1 or len(reports[0].data) < EXTENDED_ERROR.size:
             raise KernelFailure(f"an error queue entry has no single extended error: {message}")
-        if EXTENDED_ERROR.unpack_from(reports[0].data)[1] not in (0, SO_EE_ORIGIN_ZEROCOPY):
-            self.other_errors.append(message)
+        entry = ExtendedError(*EXTENDED_ERROR.unpack_from(reports[0].data))
+        if entry.origin not in (0, SO_EE_ORIGIN_ZEROCOPY):
+            self.other_errors.append(entry)
             return None
         if message.data or message.flags != socket.MSG_ERRQUEUE:
             raise KernelFailure(
@@ -99,9 +113,11 @@ class Ledger:
         if doubled := [id_ for id_ in covered if id_ not in self.pending]:
             raise KernelFailure(f"ids completed twice: {describe_ids(doubled)}")
         freed = [buffer for id_ in covered for buffer in self.pending.pop(id_)]
+        freed = [buffer for buffer in freed if not self._in_use(buffer)]
+        for buffer in freed[:_BUFFERS_COMPARED]:
+            buffer.check_untouched()
         for buffer in freed:
-            if not self._in_use(buffer):
-                buffer.poison()
+            buffer.poison()
         return Completion(first, last, bool(code))
 
     def _in_use(self, buffer: Buffer) -> bool:

@@ -3,8 +3,10 @@
 import itertools
 import mmap
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from zcbed.errors import KernelFailure
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Process
 
@@ -12,6 +14,7 @@ POISON = 0xDB
 """Fills a buffer once the kernel has reported it free. Generated data never contains it."""
 
 _MAP_FIXED = 0x10
+_COMPARED_SIZE = 16 << 10
 _REGION = 0x10_0000_0000
 _WITHOUT_POISON = bytes.maketrans(bytes([POISON]), b"\0")
 
@@ -31,6 +34,11 @@ class Mapping:
     """What the test last wrote, which poison may cover in the guest."""
     poisoned: bool = False
     mapped: bool = True
+    writable: bool = True
+
+    @property
+    def accessible(self) -> bool:
+        return self.mapped and self.writable and getattr(self.process, "alive", True)
 
 
 class Buffer:
@@ -83,8 +91,20 @@ class Buffer:
         end, other_end = self.address + self._size, other.address + len(other)
         return self.mapping is other.mapping and self.address < other_end and other.address < end
 
+    def protect(self, protection: int) -> None:
+        """Take write access, or all access, from the whole mapping."""
+        mapping = self.mapping
+        mapping.writable = False
+        mapping.process.post("mprotect", mapping.address, len(mapping.content), protection)
+
+    def check_untouched(self) -> None:
+        """Have the audit compare the buffer, as it is now, with what the test wrote."""
+        if self.mapping.accessible and self._size <= _COMPARED_SIZE:
+            content = self.mapping.process.queue_peek(self.address, self._size)
+            self._memory.snapshots.append((content, self.data))
+
     def poison(self) -> None:
-        if self.mapping.mapped and getattr(self.mapping.process, "alive", True):
+        if self.mapping.accessible:
             self.mapping.poisoned = True
             self.mapping.process.post("fill", self.address, POISON, self._size)
 
@@ -106,6 +126,7 @@ class Memory:
         self.guest = guest
         self.rewritten = False
         self.poison_is_unique = True
+        self.snapshots: list[tuple[Callable[[], bytes], bytes]] = []
         self._mappings: list[Mapping] = []
         self._next_address = _REGION
         self._seeds = itertools.count()
@@ -124,6 +145,15 @@ class Memory:
         buffer = self.map(offset + len(data), process=process)[offset : offset + len(data)]
         buffer.write(data)
         return buffer
+
+    def scattered(self, count: int, size: int) -> list[Buffer]:
+        """Buffers that each lie inside a page of their own, and so take a fragment each."""
+        page = self.guest.page_size
+        pages = self.map(count * page)
+        buffers = [pages[index * page + 1 :][:size] for index in range(count)]
+        for buffer in buffers:
+            buffer.write(self.generate(size))
+        return buffers
 
     def map(
         self,
@@ -149,6 +179,8 @@ class Memory:
         agent, patience = self.guest.agent, self.guest.patience
         mappings = [m for m in self._mappings if m.mapped and m.process is agent]
         self._mappings = []
+        if audit and any(content() != written for content, written in self.snapshots):
+            raise KernelFailure("the kernel wrote into a buffer that it was only to send")
         if mappings and audit and self.guest.has("PROC_PAGE_MONITOR"):
             files = agent.open("/proc/self/pagemap"), agent.open("/proc/kpageflags")
             size = self._next_address - _REGION

@@ -1,20 +1,22 @@
 """The sending socket of a flow, with its ledger."""
 
-import errno
 import select
 import socket
 from collections.abc import Sequence
 
 from zcbed.errors import KernelFailure
+from zcbed.guest.arguments import Pointer, Struct, iovecs
 from zcbed.guest.guest import Guest
-from zcbed.guest.process import Call, GuestError
-from zcbed.guest.sockets import ControlMessage, MemoryInfo, Socket, message_header
-from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
+from zcbed.guest.process import Call, GuestError, errno_name
+from zcbed.guest.sockets import MMSGHDR, ControlMessage, MemoryInfo, Socket, message_header
+from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY, UDP_CORK
 from zcbed.zerocopy.ledger import Completion, Ledger, describe_ids
 from zcbed.zerocopy.memory import Buffer, Memory
 
 Payload = Buffer | Sequence[Buffer] | bytes | int
 """A buffer, one for each iovec, or the content or size of a new one."""
+
+_QUANTUM = 4096
 
 
 class Sender:
@@ -64,6 +66,19 @@ class Sender:
             if (taken := self.record(call, buffers, flags)) != sum(map(len, buffers)):
                 raise KernelFailure(f"a send took {taken} of {sum(map(len, buffers))} bytes")
 
+    def send_batch(self, buffers: Sequence[Buffer]) -> None:
+        """Send each buffer as a message of one sendmmsg."""
+        vectors = [Pointer(iovecs([(buffer.address, len(buffer))])) for buffer in buffers]
+        fields = (field for vector in vectors for field in (0, 0, vector, 1, 0, 0, 0, 0))
+        messages = Struct(MMSGHDR * len(buffers), *fields)
+        flags = MSG_ZEROCOPY | socket.MSG_DONTWAIT
+        count = self.socket.process.call("sendmmsg", self.socket.fd, messages, len(buffers), flags)
+        for buffer, taken in zip(buffers[:count], messages.values[7::8], strict=False):
+            self.sent.append(buffer.data[:taken])
+            self.ledger.issue([buffer])
+        if count != len(buffers):
+            raise KernelFailure(f"sendmmsg sent {count} of {len(buffers)} messages")
+
     def try_send(
         self,
         payload: Payload,
@@ -78,7 +93,7 @@ class Sender:
         except GuestError as error:
             if error.filename != "sendmsg":
                 raise
-            return errno.errorcode.get(error.errno or 0, str(error.errno))
+            return errno_name(error.errno or 0)
         return "sent"
 
     def record(self, call: Call, buffers: Sequence[Buffer], flags: int) -> int:
@@ -121,6 +136,11 @@ class Sender:
                 return found
             count = 16
 
+    def read_one(self) -> Completion | None:
+        """Read one entry of the error queue, if there is one."""
+        message = self.socket.receive(64, socket.MSG_ERRQUEUE)
+        return self.ledger.read(message) if message else None
+
     def completions(self, *wanted: int) -> list[Completion]:
         """Wait for the given ids, by default all, and return the notifications read meanwhile."""
         found: list[Completion] = []
@@ -130,6 +150,7 @@ class Sender:
 
         def all_in() -> bool:
             # A short wait, so that a missing wake-up fails its own test and no other.
+            self._nudge()
             found.extend(self.read_completions(0.05 if owed() else 0))
             return not owed()
 
@@ -149,6 +170,17 @@ class Sender:
         self.guest.patience.until(idle, lambda: f"send memory stays charged: {latest[-1]}")
         return latest[-1]
 
+    def cork(self, corked: bool) -> None:
+        stream = self.socket.option(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+        option = (socket.IPPROTO_TCP, socket.TCP_CORK) if stream else (socket.IPPROTO_UDP, UDP_CORK)
+        self.socket.set_option(*option, corked)
+        self.guest.timeline.append("cork" if corked else "uncork")
+
+    def disconnect(self) -> None:
+        """connect(AF_UNSPEC), with which TCP drops all that it has queued."""
+        self.socket.queue_connect(bytes(16)).result()
+        self.guest.timeline.append("disconnect")
+
     def close(self) -> None:
         """Close the socket. What it was still owed is nobody's to read."""
         self.ledger.pending.clear()
@@ -165,8 +197,12 @@ class Sender:
         self.read_completions()
         if memory.optmem and (memory := self.socket.memory()).optmem:
             raise KernelFailure(f"{memory.optmem} bytes of option memory stay charged")
-        if memory.fwd_alloc < 0:
-            raise KernelFailure(f"sk_forward_alloc is {memory.fwd_alloc}")
+        # With nothing queued, all that a socket has reserved is unused, and whole pages.
+        if memory.fwd_alloc < 0 or (memory.fwd_alloc % _QUANTUM and not memory.rmem_alloc):
+            raise KernelFailure(f"sk_forward_alloc of an idle socket is {memory.fwd_alloc}")
+
+    def _nudge(self) -> None:
+        """Do what the path needs before it frees the packets that it has sent."""
 
     def _buffers(self, payload: Payload) -> Sequence[Buffer]:
         if isinstance(payload, bytes | int):

@@ -5,9 +5,9 @@ import errno
 import socket
 from collections.abc import Callable
 from typing import Protocol as Interface
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from zcbed.errors import KernelFailure, ZcbedError
+from zcbed.errors import ZcbedError
 from zcbed.guest.guest import LOCKED_MEMORY_LIMIT, Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import Process, Worker
@@ -16,7 +16,11 @@ from zcbed.net.path import Path
 from zcbed.net.topology import Family, Protocol
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
 from zcbed.zerocopy.flow import Flow, check_unpoisoned
-from zcbed.zerocopy.memory import Memory
+from zcbed.zerocopy.huge import huge_pages
+from zcbed.zerocopy.memory import Buffer, Memory
+from zcbed.zerocopy.scripted import ScriptedFlow
+
+_SMALLEST_CHARGE = 2
 
 
 class Audited(Interface):
@@ -66,6 +70,14 @@ class Trial:
             Flow(self.path, self.memory, protocol, family, process=process, **options)
         )
 
+    def scripted(self, family: Family, **options: Any) -> ScriptedFlow:
+        """A TCP connection to a peer that the test plays, with the options of `ScriptedFlow`."""
+        return self.audited(ScriptedFlow(self.path, self.memory, family, **options))
+
+    def huge_pages(self, count: int) -> Buffer:
+        """Map so many huge pages, untouched."""
+        return self.keep(huge_pages(self.guest, self.memory, count))
+
     def worker(self) -> Worker:
         """Fork the agent. The worker keeps a copy of every socket that is open now."""
         return self.keep(self.guest.agent.fork())
@@ -88,6 +100,21 @@ class Trial:
         self.defer(namespace.set_sysctl, name, namespace.sysctl(name))
         namespace.set_sysctl(name, value)
 
+    def limit_option_memory(self, size: int) -> None:
+        """Set net.core.optmem_max, which belongs to each namespace only from 6.8 on."""
+        self.path.sender.enter()
+        own = self.guest.exists("/proc/sys/net/core/optmem_max")
+        shared = self.guest.initial_namespace
+        self.set_sysctl(self.path.sender if own else shared, "net.core.optmem_max", size)
+
+    def expect_locked(self, pages: int) -> None:
+        """Check how many pages are charged to the agent's user, which no file shows."""
+        just_enough = pages + _SMALLEST_CHARGE
+        self.guest.patience.until(
+            lambda: self._sends_under(just_enough - 1, just_enough) == [-errno.ENOBUFS, 1],
+            lambda: f"{self._locked_pages()} pages of locked memory are charged, not {pages}",
+        )
+
     def finish(self, *, audit: bool) -> None:
         """Undo everything. With `audit`, check that the kernel has done the same."""
         if self._finished:
@@ -107,7 +134,7 @@ class Trial:
         finally:
             self.memory.release(audit=audit)
         if audit and self._audited:
-            self.guest.patience.until(self._nothing_pinned, "locked memory stays charged")
+            self.expect_locked(0)
 
     def __enter__(self) -> Self:
         return self
@@ -126,20 +153,26 @@ class Trial:
         for frame in path.wire.frames() if path.wire else ():
             check_unpoisoned(self.memory, frame.data, "the wire")
 
-    def _nothing_pinned(self) -> bool:
-        """The count cannot be read, but only at zero does it leave room for the smallest send."""
+    def _locked_pages(self) -> int:
+        """Search for the lowest limit that leaves room for a send."""
+        low, high = -_SMALLEST_CHARGE, LOCKED_MEMORY_LIMIT // self.guest.page_size - _SMALLEST_CHARGE
+        while low < high:
+            middle = (low + high) // 2
+            fits = self._sends_under(middle + _SMALLEST_CHARGE) == [1]
+            low, high = (low, middle) if fits else (middle + 1, high)
+        return low
+
+    def _sends_under(self, *limits: int) -> list[int]:
+        """Try a one-byte send under each locked-memory limit, in pages. Each completes at once."""
         guest, results = self.guest, []
         with guest.initial_namespace.socket() as sock:
             address = inet_address("127.0.0.1", 9)
             sock.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
             sock.queue_bind(address)
-            for pages in (0, 2):
+            for pages in limits:
                 guest.limit_locked_memory(pages * guest.page_size)
                 arguments = (sock.fd, b".", 1, MSG_ZEROCOPY, address, len(address))
                 results.append(guest.agent.submit("sendto", *arguments))
             guest.limit_locked_memory(LOCKED_MEMORY_LIMIT)
         guest.agent.sync()
-        without_room, with_room = (result.status() for result in results)
-        if without_room != -errno.ENOBUFS:
-            raise KernelFailure("a zerocopy send is not refused under a locked-memory limit of 0")
-        return with_room == 1
+        return [result.status() for result in results]

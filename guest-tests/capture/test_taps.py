@@ -1,0 +1,86 @@
+"""No packet socket may hold the sender's pages, wherever it stands among a device's listeners."""
+
+import pytest
+
+from zcbed.net.capture import ANY_DEVICE, Tap, packet_socket
+from zcbed.net.device import Device
+from zcbed.testing import Completion, on
+
+ETHERTYPES = {"ipv4": 0x0800, "ipv6": 0x86DD}
+
+
+def copied_flags(flow):
+    """Send one segment and then several. Each buffer is poisoned as soon as it completes."""
+    flags = []
+    for segments in ("one", "many"):
+        flow.send(buffer := flow.shaped_buffer(segments, count=4, offset=100))
+        flags += [completion.copied for completion in flow.completions()]
+        assert flow.received() == buffer.data
+    return flags
+
+
+@on("virtio")
+@pytest.mark.parametrize("kinds", ["queue", "ring", "queue+queue", "ring+queue+ring"])
+def test_unread_taps_on_the_way_out(flow, trial, kinds):
+    """Each tap gets a private copy: the id completes as copied while nobody reads."""
+    device = flow.path.device
+    taps = [trial.keep(Tap(flow.guest, device, ring=kind == "ring")) for kind in kinds.split("+")]
+    assert copied_flags(flow) == [True, True]
+    for tap in taps:
+        assert tap.payload(flow.port) == b"".join(flow.sent)
+
+
+@on("veth")
+@pytest.mark.parametrize("listens_to", ["everything", "its protocol"])
+def test_unread_tap_on_the_way_in(flow, trial, listens_to):
+    """A tap beside a local receiver gets a private copy, before IP's turn or after it."""
+    protocol = {"protocol": ETHERTYPES[flow.family]} if listens_to == "its protocol" else {}
+    tap = trial.keep(Tap(flow.guest, Device(flow.path.peer, "eth0"), **protocol))
+    assert copied_flags(flow) == [True, True]
+    assert tap.payload(flow.port) == b"".join(flow.sent)
+
+
+@on("veth", "loopback")
+def test_unread_local_receiver(flow):
+    """A local socket that is never read delays no completion, and keeps the bytes of the send."""
+    for id_, segments in enumerate(("one", "many")):
+        flow.send(flow.shaped_buffer(segments, count=4))
+        assert flow.completions() == [Completion(id_, id_, copied=True)]
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio")
+def test_tap_copies_before_its_filter(flow):
+    """A tap on all devices that rejects every packet causes copies, until it is closed."""
+    with packet_socket(flow.guest, Device(flow.path.sender, ANY_DEVICE), reject_all=True):
+        assert copied_flags(flow) == [True, True]
+    assert copied_flags(flow) == [False, False]
+
+
+@on("virtio")
+def test_taps_that_see_no_outgoing_packet(flow, trial):
+    """A tap on another device, for one protocol or for incoming packets causes no copy."""
+    guest, device = flow.guest, flow.path.device
+    taps = [
+        trial.keep(Tap(guest, Device(flow.path.sender, "lo"))),
+        trial.keep(Tap(guest, device, ETHERTYPES[flow.family])),
+        trial.keep(Tap(guest, device)),
+    ]
+    taps[-1].ignore_outgoing()
+    assert copied_flags(flow) == [False, False]
+    assert [tap.payload(flow.port) for tap in taps] == [b""] * 3
+
+
+@on("virtio")
+def test_tap_opened_while_a_packet_waits(flow, trial):
+    """A tap copies a packet as it leaves the qdisc, not before, and marks its id as copied."""
+    flow.send(1000)
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+    with flow.path.held():
+        flow.send(buffer := flow.buffer(1000))
+        tap = trial.keep(Tap(flow.guest, flow.path.device))
+        expected = flow.sent[1][: flow.copied_head()] + buffer.rewrite()[flow.copied_head() :]
+        assert flow.completed_so_far() == []
+    assert flow.completions() == [Completion(1, 1, copied=True)]
+    assert tap.payload(flow.port) == expected
+    assert flow.received() == flow.sent[0] + expected

@@ -1,0 +1,60 @@
+"""Each allocation of a send, failed in turn. Debian's kernels have no fault injection."""
+
+import itertools
+import socket
+
+import pytest
+
+from zcbed.guest.injection import Injection
+from zcbed.net.capture import packet_socket
+from zcbed.testing import MSG_ZEROCOPY, ids, on
+
+
+@on("virtio", "virtio-no-tso", "virtio-no-sg")
+@pytest.mark.parametrize("situation", ["idle", "corked", "captured"])
+def test_failed_allocation_loses_and_doubles_nothing(new_flow, trial, situation):
+    """Whichever allocation fails, a send that succeeded completes once and one that failed never."""
+    injection = trial.keep(Injection(trial.guest))
+    if situation == "captured":
+        trial.keep(packet_socket(trial.guest, trial.path.device))
+    for nth in itertools.count(1):
+        flow = new_flow()
+        buffer = flow.shaped_buffer("many", count=2)
+        if situation == "corked":
+            flow.send(100, MSG_ZEROCOPY | socket.MSG_MORE)
+        arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)
+        call, failed = injection.fail_nth(nth, "sendto", flow.socket.fd, *arguments)
+        if call.outcome() == "ok":
+            flow.record(call, [buffer], MSG_ZEROCOPY)
+        else:
+            assert call.outcome() in ("ENOBUFS", "ENOMEM", "EAGAIN", "EFAULT")
+        assert b"".join(flow.sent).startswith(flow.received_so_far())
+        flow.cork(False)
+        flow.disconnect()  # TCP would send a dropped packet again only after its timeout.
+        assert sorted(ids(flow.completions())) == list(range(len(flow.sent)))
+        if not failed:
+            assert nth > 2, "the send allocated less than a tracker and a packet"
+            break
+
+
+@on("loopback", "veth", protocol="udp")
+def test_packet_that_cannot_be_copied_is_dropped(flow, trial):
+    """Without memory for the copy, a local receiver gets nothing rather than the user's pages."""
+    injection = trial.keep(Injection(trial.guest))
+    with injection.no_atomic_pages():
+        flow.send(1000)
+        assert ids(flow.completions()) == [0]
+    assert flow.received_so_far() == b""
+
+
+@on("virtio", protocol="udp")
+@pytest.mark.parametrize("captures", [1, 2])
+def test_capture_that_cannot_copy_gets_nothing(flow, trial, captures):
+    """Without memory for the copy, a capture misses the packet, which still leaves intact."""
+    injection = trial.keep(Injection(trial.guest))
+    sockets = [trial.keep(packet_socket(trial.guest, flow.path.device)) for _ in range(captures)]
+    with injection.no_atomic_pages():
+        flow.send(1000)
+        assert ids(flow.completions()) == [0]
+    assert flow.received() == flow.sent[0]
+    assert [sock.receive() for sock in sockets] == [None] * captures

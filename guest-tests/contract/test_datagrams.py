@@ -1,0 +1,102 @@
+"""Where UDP shares pages, and where it copies inside send()."""
+
+import socket
+import struct
+
+import pytest
+
+from zcbed.guest.sockets import ControlMessage
+from zcbed.testing import PLAIN, Completion, ids, on
+from zcbed.zerocopy.abi import SO_NO_CHECK, UDP_SEGMENT
+
+FULL_FRAME = {"ipv4": 1472, "ipv6": 1452}
+LARGEST = {"ipv4": 65507, "ipv6": 65527}
+
+
+def assert_shared(flow, buffer, shared, **options):
+    """Send under a hold, rewrite, and check both the peer's bytes and the flag."""
+    id_, old = flow.ledger.next_id, buffer.data
+    with flow.path.held():
+        flow.send(buffer, **options)
+        assert flow.completed_so_far() == []
+        new = buffer.rewrite()
+    head = flow.copied_head() if shared else len(old)
+    assert flow.received() == old[:head] + new[head:]
+    assert flow.completions() == [Completion(id_, id_, copied=not shared)]
+
+
+@on("virtio", protocol="udp")
+def test_datagram_is_shared_up_to_the_mtu(flow):
+    """A datagram that fits the MTU is zerocopy, and one byte more is copied into fragments."""
+    full = FULL_FRAME[flow.family]
+    for size in (1, 2, 255, full - 8, full - 1, full, full + 1, 3 * full, LARGEST[flow.family]):
+        assert_shared(flow, flow.buffer(size), shared=size <= full)
+
+
+@on("virtio", "virtio-no-tso", protocol="udp")
+@pytest.mark.parametrize("size", [999, 1000, 1001, 2000, 40_500])
+def test_segmented_datagram_is_shared(flow, size):
+    """UDP_SEGMENT as a control message is zerocopy, and cuts at the requested size."""
+    control = [ControlMessage(socket.IPPROTO_UDP, UDP_SEGMENT, struct.pack("H", 1000))]
+    assert_shared(flow, flow.buffer(size, offset=7), shared=True, control=control)
+    assert list(map(len, flow.arrived)) == [min(size - at, 1000) for at in range(0, size, 1000)]
+
+
+@on("virtio", protocol="udp")
+def test_unconnected_socket_is_zerocopy(new_flow):
+    """A destination given with the send changes nothing."""
+    flow = new_flow(connect=False)
+    assert_shared(flow, flow.buffer(1000), shared=True, address=flow.peer_address)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_ipv4_options_and_no_checksum_stay_zerocopy(flow):
+    """Neither IP options nor SO_NO_CHECK make IPv4 copy."""
+    flow.socket.set_option(socket.IPPROTO_IP, socket.IP_OPTIONS, b"\1\1\1\0")
+    flow.socket.set_option(socket.SOL_SOCKET, SO_NO_CHECK, 1)
+    flow.send(1000)
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+    assert flow.received() == flow.sent[0]
+
+
+@on("virtio", protocol="udp", family="ipv6")
+def test_extension_header_means_a_copy(flow):
+    """With an IPv6 extension header there is no checksum offload, so the send copies."""
+    padding = bytes([0, 0, 1, 4, 0, 0, 0, 0])
+    flow.socket.set_option(socket.IPPROTO_IPV6, socket.IPV6_DSTOPTS, padding)
+    assert_shared(flow, flow.buffer(1000), shared=False)
+
+
+@on("virtio", protocol="udp")
+def test_one_fragment_too_many_is_refused(flow):
+    """MAX_SKB_FRAGS separate pages are zerocopy; one more gives EMSGSIZE and uses no id."""
+    limit = flow.guest.max_skb_frags
+    flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, 1000)
+    buffers = flow.memory.scattered(limit + 1, 1000)
+    assert flow.try_send(buffers) == "EMSGSIZE"
+    assert flow.completed_so_far() == []
+    assert flow.received_so_far() == b""
+    flow.send(buffers, PLAIN)
+    flow.send(buffers[:limit])
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", "virtio-no-sg", protocol="udp")
+def test_dropped_datagram_completes(flow):
+    """A datagram that a qdisc drops completes, with the flag that it had."""
+    with flow.path.held() as hold:
+        flow.send_each([1000] * 3)
+        hold.drop()
+    completions = flow.completions()
+    assert ids(completions) == [0, 1, 2]
+    assert {completion.copied for completion in completions} == {flow.expected().copied}
+    assert flow.received_so_far() == b""
+
+
+@on("virtio", "loopback", protocol="udp")
+def test_sendmmsg_counts_each_message(flow):
+    """Each message of a sendmmsg has an id of its own."""
+    flow.send_batch([flow.buffer(size) for size in (1000, 1, 500)])
+    assert ids(flow.completions()) == [0, 1, 2]
+    assert flow.received() == b"".join(flow.sent)

@@ -1,0 +1,176 @@
+"""Locked memory, option memory and the size of one tracker: each limit, and the way back."""
+
+import socket
+
+import pytest
+
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids, on
+
+pytestmark = on("virtio")
+
+CLONE_NEWUSER = 0x10000000
+TRACKER_BYTES, TRACKER_SENDS = 512 << 10, 65534
+
+
+@on("virtio", "virtio-no-sg")
+def test_send_is_charged_its_whole_pages_and_two(flow, trial):
+    """A send needs its whole pages plus two of RLIMIT_MEMLOCK, even if it is then copied."""
+    page = flow.guest.page_size
+    for size in (1, page - 1, page, 3 * page + 1):
+        size = min(size, 60_000) if flow.protocol == "udp" else size
+        buffer, charge = flow.buffer(size, offset=page - 1), size // page + 2
+        with flow.path.held():
+            flow.guest.limit_locked_memory(charge * page - 1)
+            assert flow.try_send(buffer) == "ENOBUFS"
+            flow.guest.limit_locked_memory(charge * page)
+            flow.send(buffer)
+            trial.expect_locked(charge)
+        flow.completions()
+    assert flow.ledger.next_id == 4
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="tcp")
+def test_oversize_send_is_refused_whole(new_flow, trial):
+    """For an ordinary user a send above the limit is ENOBUFS, not short, and reports nothing."""
+    worker = trial.worker()
+    flow, page = new_flow(process=worker), trial.guest.page_size
+    trial.guest.limit_locked_memory(16 * page, worker)
+    worker.become(trial.guest.new_uid())
+    assert flow.try_send(64 * page) == "ENOBUFS"
+    assert flow.socket.poll() == 0
+    flow.send(page)
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+
+
+def test_limit_spans_a_users_sockets_and_recovers(new_flow):
+    """All of a user's sockets share the limit, and a completion refunds before it is read."""
+    first, second = new_flow(), new_flow()
+    first.guest.limit_locked_memory(4 * first.guest.page_size)
+    with first.path.held():
+        first.send(1000)
+        second.send(1000)
+        assert [first.try_send(1000), second.try_send(1000)] == ["ENOBUFS"] * 2
+        second.send(1000, PLAIN)
+    for flow in (first, second):
+        flow.wait_until_idle()
+    with first.path.held():
+        second.send_each([1000] * 2)
+    assert ids(second.completions()) == [0, 1, 2]
+
+
+def test_charge_stays_with_the_user_who_sent(flow, trial):
+    """Another user has a limit of their own, and the refund goes to the one who was charged."""
+    sender = flow.guest.agent.call("getuid")
+    with flow.path.held():
+        flow.send(1000)
+        flow.guest.charge_to_new_user()
+        trial.expect_locked(0)
+    flow.completions()
+    trial.expect_locked(0)
+    flow.guest.agent.call("setresuid", sender, 0, 0)
+
+
+def test_append_is_charged_to_the_packets_first_user(flow, trial):
+    """Sends that share a tracker are charged to one user, so that its one refund is right."""
+    sender = flow.guest.agent.call("getuid")
+    flow.cork(True)
+    flow.send(100)
+    flow.guest.charge_to_new_user()
+    flow.send(100)
+    trial.expect_locked(0)
+    flow.guest.agent.call("setresuid", sender, 0, 0)
+    trial.expect_locked(4)
+    flow.cork(False)
+
+
+def test_append_is_charged_and_refused_like_any_send(flow, trial):
+    """Each send into a corked packet is charged, and a refused one harms none before it."""
+    page = flow.guest.page_size
+    flow.cork(True)
+    flow.send_each([100] * 3)
+    trial.expect_locked(6)
+    flow.guest.limit_locked_memory(7 * page)
+    assert flow.try_send(100) == "ENOBUFS"
+    flow.cork(False)
+    assert [completion[:2] for completion in flow.completions()] == [(0, 2)]
+    flow.send(1000)
+    assert flow.completions() == [Completion(3, 3, copied=False)]
+
+
+@pytest.mark.parametrize("who", ["capable", "capable-in-own-namespace", "unlimited"])
+def test_who_is_exempt(new_flow, trial, who):
+    """CAP_IPC_LOCK of the initial user namespace, or no limit, exempts; nothing else does."""
+    guest, worker = trial.guest, trial.worker()
+    flow = new_flow(process=worker)
+    guest.limit_locked_memory(None if who == "unlimited" else 0, worker)
+    if who == "capable":
+        guest.set_lock_capability(True, worker)
+    elif who == "capable-in-own-namespace":
+        guest.require("USER_NS")
+        worker.call("unshare", CLONE_NEWUSER)
+    assert flow.try_send(1000) == ("ENOBUFS" if who == "capable-in-own-namespace" else "sent")
+
+
+def test_option_memory_bounds_sends_in_flight(flow, trial):
+    """Trackers are charged to optmem_max: ENOBUFS at the limit, and no gap in the ids after it."""
+    flags = MSG_ZEROCOPY | socket.MSG_EOR * (flow.protocol == "tcp")
+    with flow.path.held():
+        flow.send(100, flags)
+        each = flow.socket.memory().optmem
+        assert each > 0
+        # The kernel asks for room for a little less than it then charges.
+        trial.limit_option_memory(3 * each + each // 4)
+        assert [flow.try_send(100, flags) for _ in range(3)] == ["sent", "sent", "ENOBUFS"]
+        assert flow.socket.memory().optmem == 3 * each
+        trial.expect_locked(6)
+        flow.send(100, PLAIN)
+    flow.wait_until_idle()
+    assert flow.socket.memory().optmem == each, "merged notifications stay charged"
+    flow.send(100)
+    assert ids(flow.completions()) == [0, 1, 2, 3]
+
+
+@on("virtio", protocol="udp")
+def test_unread_notifications_stay_charged(flow, trial):
+    """Unmerged notifications count against optmem_max until they are read; merged ones do not."""
+    flow.queue_unmerged(4)
+    trial.limit_option_memory(flow.socket.memory().optmem)
+    assert flow.try_send(1000) == "ENOBUFS"
+    assert sorted(ids(flow.completions())) == [0, 1, 2, 3]
+    for _ in range(12):
+        flow.send(1000)
+        flow.wait_until_idle()
+    assert flow.completions() == [Completion(4, 15, copied=False)]
+
+
+@on("virtio", protocol="tcp")
+@pytest.mark.parametrize("sizes", [(0,), (1,), (-100, 100), (-100, 101)], ids=str)
+def test_tracker_grows_to_512_kib(trial, cell, sizes):
+    """Queued sends share a tracker up to 512 KiB; past that they complete on their own."""
+    peer = trial.scripted(cell.family, window=0)
+    peer.send(1000)
+    each = peer.socket.memory().optmem
+    peer.send_each([TRACKER_BYTES - 1000 + sizes[0], *sizes[1:]])
+    last, total = peer.ledger.next_id - 1, TRACKER_BYTES + sum(sizes)
+    shared = total == TRACKER_BYTES
+    assert peer.socket.memory().optmem == (1 if shared else 2) * each
+    peer.acknowledge_up_to(total - 1)
+    peer.expect_completed(*range(0 if shared else last))
+    peer.acknowledge(total)
+    assert ids(peer.completions()) == list(range(0 if shared else last, last + 1))
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_tracker_covers_at_most_65534_sends(trial, cell):
+    """More sends than a tracker can count start a new one, and ids pass 16 bits."""
+    peer = trial.scripted(cell.family, window=0)
+    trial.guest.limit_locked_memory(None)
+    peer.send_single_bytes(TRACKER_SENDS)
+    each = peer.socket.memory().optmem
+    peer.send_single_bytes(1)
+    assert peer.socket.memory().optmem == 2 * each
+    peer.send_single_bytes(10)
+    peer.send(TRACKER_BYTES)
+    peer.disconnect()
+    assert peer.completions() == [Completion(0, TRACKER_SENDS + 11, copied=False)]

@@ -1,0 +1,122 @@
+"""Different ways to send on one socket, where they meet in one packet."""
+
+import socket
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from zcbed.interfaces.mixing import SOCKET_WAYS, WAYS, corked, send_and_rewrite, send_by
+from zcbed.interfaces.uring import OPERATIONS
+from zcbed.testing import PLAIN, Completion, ids, on
+from zcbed.zerocopy.abi import UDP_SEGMENT
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+@pytest.mark.parametrize("first", SOCKET_WAYS)
+@pytest.mark.parametrize("second", ["sendfile", "vmsplice"])
+def test_spliced_pages_share_a_packet_with_other_sends(flow, first, second):
+    """Around spliced pages each send keeps its own sharing, its id and its memory accounting."""
+    with flow.path.held():
+        expected = send_and_rewrite([first, second, first], flow)
+        assert flow.completed_so_far() == []
+    assert flow.received() == expected
+    assert ids(flow.completions()) == ([0, 1] if first == "zerocopy" else [])
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+@pytest.mark.parametrize("other", WAYS)
+def test_uring_shares_a_packet_with_other_sends(flow, ring, operation, other):
+    """Before and after an io_uring send, each send keeps its own sharing and its notification."""
+    # MSG_ZEROCOPY cannot follow: test_msg_zerocopy_cannot_extend_an_uring_packet.
+    orders = [[other, operation]] + [[operation, other, operation]] * (other != "zerocopy")
+    for count, ways in enumerate(orders):
+        with flow.path.held():
+            expected = send_and_rewrite(ways, flow, ring)
+            assert len(ring.notified_so_far()) == count * (1 + (other in OPERATIONS))
+            assert flow.read_completions() == []
+        assert flow.received() == expected
+        ring.finish()
+
+
+@on("virtio", "loopback", protocol="tcp", family="ipv6")
+@settings(
+    max_examples=8,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(ways=st.lists(st.sampled_from(WAYS), min_size=4, max_size=10))
+def test_any_mix_of_sends_arrives_and_completes(flow, ring, ways):
+    """Whatever sends share a packet, the peer sees a later write in exactly the unplain ones."""
+    first_uring = next((at for at, way in enumerate(ways) if way in OPERATIONS), len(ways))
+    ways = [way for at, way in enumerate(ways) if way != "zerocopy" or at < first_uring]
+    with flow.path.held():
+        expected = send_and_rewrite(ways, flow, ring)
+    assert flow.received() == expected
+    ring.finish()
+    flow.completions()
+
+
+@on("virtio")
+def test_msg_zerocopy_cannot_extend_an_uring_packet(flow, ring):
+    """MSG_ZEROCOPY onto an unsent io_uring packet gives ENOBUFS, and uses no id."""
+    if flow.protocol == "udp":
+        flow.socket.queue_option(socket.IPPROTO_UDP, UDP_SEGMENT, 1000)
+    with corked(flow):
+        request = ring.send(flow, 100)
+        assert flow.try_send(100) == "ENOBUFS"
+    ring.finish(request)
+    flow.send(100)
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+
+
+@on("virtio", protocol="udp")
+@pytest.mark.parametrize("first", ["zerocopy", "send"])
+def test_uring_cannot_extend_another_zerocopy_datagram(flow, ring, first):
+    """A datagram has one owner: a second gives EINVAL, which discards it and notifies the first."""
+    flow.socket.queue_option(socket.IPPROTO_UDP, UDP_SEGMENT, 1000)
+    with corked(flow):
+        send_by(first, flow, 100, ring)
+        assert ring.results(ring.send(flow, 100)) == ["EINVAL"]
+        ring.finish()
+        flow.completions()
+    assert flow.received_so_far() == b""
+
+
+@on("virtio", protocol="udp")
+@pytest.mark.parametrize("appended", ["plain", "vmsplice"])
+def test_uring_opens_a_segmented_datagram_for_other_sends(flow, ring, appended):
+    """With UDP_SEGMENT the send that opens a corked datagram shares its pages until that leaves."""
+    flow.socket.queue_option(socket.IPPROTO_UDP, UDP_SEGMENT, 1000)
+    for count, operation in enumerate(OPERATIONS):
+        with corked(flow):
+            first = send_by(operation, flow, 1500, ring)
+            second = send_by(appended, flow, 1000)
+            assert len(ring.notified_so_far()) == count
+            first.rewrite()
+        assert flow.received() == first.data + second.data
+        assert not ring.finish()[-1].copied
+
+
+@on("virtio", protocol="udp")
+def test_uring_copies_into_a_corked_datagram(flow, ring):
+    """Without UDP_SEGMENT corked sends are copied, and notified before the datagram leaves."""
+    with corked(flow):
+        for operation in OPERATIONS:
+            assert ring.finish(ring.send(flow, 100, operation))[0].copied
+            flow.send(100, PLAIN)
+    assert flow.received() == b"".join(flow.sent)
+    assert len(flow.arrived) == 1
+
+
+@on("virtio", protocol="udp")
+def test_uring_copies_a_datagram_that_needs_fragments(flow, ring):
+    """A datagram that fills the MTU is zerocopy, and one byte more is copied."""
+    most = 1500 - (28 if flow.family == "ipv4" else 48)
+    for operation in OPERATIONS:
+        assert not ring.finish(ring.send(flow, most, operation))[0].copied
+        assert ring.finish(ring.send(flow, most + 1, operation))[0].copied
+    assert flow.received() == b"".join(flow.sent)

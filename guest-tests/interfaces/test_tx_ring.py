@@ -1,0 +1,102 @@
+"""PACKET_TX_RING, where a slot's return to TP_STATUS_AVAILABLE is the completion."""
+
+import errno
+
+import pytest
+
+from zcbed.interfaces.tx_ring import ETHERTYPE, SLOTS, TxRing
+from zcbed.net.capture import packet_socket
+from zcbed.net.device import Device
+from zcbed.testing import Lane, on
+
+
+@pytest.fixture
+def tx_ring(trial, path):
+    return TxRing(trial)
+
+
+@on("virtio")
+def test_tx_ring_slot_is_shared_until_it_is_available(path, tx_ring):
+    """A held frame keeps its slot, and a write to that slot reaches the wire."""
+    with path.held():
+        tx_ring.send(0)
+        assert tx_ring.status_so_far(0) == "sending"
+        new = tx_ring.write(0)
+    assert tx_ring.on_wire(1) == [new]
+    tx_ring.wait_until_available(0)
+
+
+@on("virtio")
+def test_tx_ring_slots_can_be_reused(tx_ring):
+    """A slot that is refilled as soon as it is available has already left."""
+    frames = []
+    for count in range(3 * SLOTS):
+        tx_ring.wait_until_available(count % SLOTS)
+        frames.append(tx_ring.send(count % SLOTS))
+    assert tx_ring.on_wire(len(frames)) == frames
+
+
+@on("virtio")
+def test_tx_ring_gives_back_each_slot_with_its_own_frame(path, tx_ring):
+    """A later slot comes back before a held one, and a dropped frame gives its slot back."""
+    with path.held() as hold:
+        tx_ring.send(0)
+        passed = tx_ring.send(1, Lane.BYPASS)
+        tx_ring.wait_until_available(1)
+        assert tx_ring.status_so_far(0) == "sending"
+        hold.drop()
+    tx_ring.wait_until_available(0)
+    assert tx_ring.on_wire(1) == [passed]
+
+
+@on("virtio")
+def test_tx_ring_blocking_send_waits_for_its_frames(path, tx_ring):
+    """A blocking send returns once all its slots are available."""
+    with path.held():
+        frames = [tx_ring.request(slot) for slot in range(2)]
+        flush = tx_ring.start_blocking_flush()
+        assert flush.blocks()
+    assert flush.finish() == sum(map(len, frames))
+    assert tx_ring.statuses() == ["available"] * SLOTS
+
+
+@on("virtio")
+def test_tx_ring_marks_an_oversized_frame(tx_ring):
+    """A frame beyond the MTU is marked and not sent, and its slot can be used again."""
+    tx_ring.request(0, 1501)
+    assert tx_ring.queue_flush().status() == -errno.EMSGSIZE
+    assert tx_ring.statuses()[0] == "wrong format"
+    assert [tx_ring.send(0)] == tx_ring.on_wire(1)
+
+
+@on("virtio")
+def test_tx_ring_frame_outlives_the_socket(path, tx_ring):
+    """A frame in flight survives munmap and close, and the socket is freed after it."""
+    with path.held():
+        frame = tx_ring.send(0)
+        tx_ring.close()
+    assert tx_ring.on_wire(1) == [frame]
+
+
+@on("virtio", "veth", "loopback")
+def test_tx_ring_write_to_an_available_slot_reaches_no_reader(guest, path, tx_ring):
+    """Once a slot is available, no local capture of its frame still points into it."""
+    far_end = Device(path.peer, path.device.name)
+    with packet_socket(guest, path.device) as tap, packet_socket(guest, far_end, ETHERTYPE) as far:
+        frame = tx_ring.send(0)
+        tx_ring.wait_until_available(0)
+        tx_ring.write(0)
+        seen = [tap.next_message().data, far.next_message().data]
+    assert seen == [frame] * 2, "a write to an available slot reached a reader"
+
+
+@on("veth", "loopback")
+def test_tx_ring_slot_is_not_available_while_a_receiver_shares_it(guest, path, tx_ring):
+    """A frame that waits unread in a local socket was either copied, or still has its slot."""
+    with packet_socket(guest, Device(path.peer, path.device.name), ETHERTYPE) as receiver:
+        frame = tx_ring.send(0)
+        if tx_ring.status_so_far(0) == "available":
+            tx_ring.write(0)
+        assert receiver.next_message().data == frame, (
+            "a write to an available slot reached a reader"
+        )

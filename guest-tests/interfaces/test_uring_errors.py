@@ -1,0 +1,238 @@
+"""Sends that io_uring refuses, fails, cancels or retries. The ledger checks each F_MORE."""
+
+import socket
+import struct
+
+import pytest
+
+from zcbed.guest.sockets import ControlMessage, Socket
+from zcbed.interfaces.congestion import little_room, no_room
+from zcbed.interfaces.uring import (
+    FIXED_BUF,
+    IOSQE_CQE_SKIP_SUCCESS,
+    IOSQE_IO_LINK,
+    OPERATIONS,
+    POLL_FIRST,
+)
+from zcbed.testing import on
+from zcbed.zerocopy.abi import UDP_SEGMENT
+
+LARGE = 200_000
+"""Several packets of TCP."""
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_refuses_a_malformed_request(flow, ring, operation):
+    """An unknown flag or a reserved field gives EINVAL, and nothing is sent."""
+    for field in ({"ioprio": 1 << 15}, {"pad2": 1}, {"pad3": 1}):
+        assert ring.results(ring.send(flow, 1000, operation, **field)) == ["EINVAL"], field
+    assert flow.received_so_far() == b""
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_refuses_to_skip_the_result(flow, ring):
+    """IOSQE_CQE_SKIP_SUCCESS gives a lone EINVAL."""
+    for operation in OPERATIONS:
+        (request,) = ring.finish(ring.send(flow, 1000, operation, flags=IOSQE_CQE_SKIP_SUCCESS))
+        assert (request.result, request.more) == ("EINVAL", False)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_sendmsg_from_a_registered_buffer(flow, ring, kernel):
+    """SENDMSG_ZC takes a registered buffer from 6.15, and gives EINVAL before."""
+    buffer = flow.buffer(1000)
+    request = ring.send(flow, buffer, "sendmsg", ioprio=FIXED_BUF, buf_index=ring.register(buffer))
+    assert ring.results(request) == [1000 if kernel.version >= (6, 15) else "EINVAL"]
+    assert flow.received() == b"".join(flow.sent)
+
+
+@pytest.mark.parametrize(
+    ("needs", "arguments"),
+    [
+        ("UNIX", (socket.AF_UNIX, socket.SOCK_STREAM)),
+        ("INET", (socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_UDP)),
+        ("IPV6", (socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_UDP)),
+        ("PACKET", (socket.AF_PACKET, socket.SOCK_RAW)),
+        ("MPTCP", (socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_MPTCP)),
+    ],
+    ids=["unix", "raw-ipv4", "raw-ipv6", "packet", "mptcp"],
+)
+def test_uring_refuses_other_sockets(guest, ring, needs, arguments):
+    """A socket that cannot share pages gives EOPNOTSUPP."""
+    guest.require(needs)
+    with guest.initial_namespace.socket(*arguments) as sock:
+        requests = [ring.prepare(sock, 100, operation) for operation in ("send", "sendmsg")]
+        assert ring.results(*requests) == ["EOPNOTSUPP"] * 2
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_refuses_a_tls_socket(flow, ring):
+    """Attaching kTLS takes zerocopy sends away from a TCP socket."""
+    flow.guest.require("TLS")
+    flow.socket.set_option(socket.IPPROTO_TCP, socket.TCP_ULP, b"tls")
+    requests = [ring.prepare(flow, 100, operation) for operation in OPERATIONS]
+    assert ring.results(*requests) == ["EOPNOTSUPP"] * 3
+
+
+@on("virtio", protocol="tcp")
+def test_uring_sends_on_an_accepted_socket(flow, ring):
+    """An accepted socket takes zerocopy sends, as a connecting one does."""
+    buffer = flow.buffer(1000)
+    (request,) = ring.finish(ring.send(flow.receiver, buffer))
+    assert (request.result, request.copied) == (1000, False)
+    assert flow.socket.next_message().data == buffer.data
+
+
+def test_uring_refuses_what_is_no_socket(guest, ring, operation):
+    """A file gives ENOTSOCK, and a closed descriptor EBADF."""
+    with Socket(guest.agent, guest.agent.open("/dev/null")) as file:
+        assert ring.results(ring.send(file, 100, operation)) == ["ENOTSOCK"]
+    assert ring.results(ring.send(file, 100, operation)) == ["EBADF"]
+
+
+@on("virtio")
+def test_uring_survives_failed_sends(new_flow, ring):
+    """Sends with no peer or into an unmapped page fail, send nothing and leave nothing charged."""
+    flow = new_flow(connect=False)
+    unconnected = [ring.prepare(flow, 1000, operation) for operation in OPERATIONS]
+    assert set(ring.results(*unconnected)) == {
+        "EPIPE" if flow.protocol == "tcp" else "EDESTADDRREQ"
+    }
+    flow.connect()
+    unmapped = flow.buffer(100)
+    unmapped.unmap()
+    faulting = [ring.prepare(flow, unmapped, operation) for operation in ("send", "sendmsg")]
+    assert ring.results(*faulting) == ["EFAULT"] * 2
+    ring.finish(ring.send(flow, 1000))
+    assert [flow.received_so_far()] == flow.sent
+
+
+@on("virtio", protocol="udp")
+def test_uring_refuses_a_datagram_of_too_many_fragments(flow, ring):
+    """SENDMSG_ZC takes as many iovecs as a packet has fragments, and gives EMSGSIZE beyond."""
+    limit = int((flow.guest.kernel.config or {}).get("MAX_SKB_FRAGS", 17))
+    parts = [flow.buffer(10) for _ in range(limit + 1)]
+    assert ring.finish(ring.send(flow, parts, "sendmsg"))[0].result == "EMSGSIZE"
+    (request,) = ring.finish(ring.send(flow, parts[:limit], "sendmsg"))
+    assert (request.result, request.copied) == (10 * limit, False)
+    assert [flow.received_so_far()] == flow.sent
+
+
+@on("virtio", family="ipv4")
+def test_uring_link_goes_on_at_the_result(flow, ring):
+    """A linked request starts at the result of the one before, and waits for no notification."""
+    with flow.path.held():
+        chain = [ring.prepare(flow, 100, op, flags=IOSQE_IO_LINK) for op in OPERATIONS]
+        assert ring.results(*chain, ring.prepare(flow, 100)) == [100] * 4
+        assert ring.notified_so_far() == []
+    assert flow.received(300) == b"".join(request.buffers[0].data for request in chain)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_failure_cancels_the_rest_of_a_link(flow, ring, operation):
+    """The requests behind a failed send end with ECANCELED, and send nothing."""
+    ring.prepare(flow, 100, operation, socket.MSG_OOB, flags=IOSQE_IO_LINK)
+    ring.prepare(flow, 100, "sendmsg", flags=IOSQE_IO_LINK)
+    ring.prepare(flow, 100, operation)
+    assert [request.result for request in ring.finish()] == ["EOPNOTSUPP", "ECANCELED", "ECANCELED"]
+    assert flow.received_so_far() == b""
+
+
+@on("virtio", protocol="udp", family="ipv4")
+@pytest.mark.parametrize("operation", ["send", "sendmsg"])
+def test_uring_notifies_once_when_its_caches_overflow(flow, ring, operation):
+    """A link of more sends than the ring caches headers for is still notified once for each."""
+    buffer = flow.buffer(140)
+    with flow.path.held() as hold:
+        chain = [
+            ring.prepare(flow, buffer[at : at + 1], operation, flags=IOSQE_IO_LINK)
+            for at in range(140)
+        ]
+        assert ring.results(*chain) == [1] * 140
+        assert ring.notified_so_far() == []
+        hold.drop()
+    assert all(request.notified for request in ring.finish())
+
+
+@on("virtio", family="ipv4")
+def test_uring_cancels_a_waiting_send(flow, ring):
+    """On a full socket a send can be cancelled, time out or decline to wait, and sends nothing."""
+    with no_room(flow):
+        for operation in OPERATIONS:
+            ring.cancel(ring.send(flow, 1000, operation))
+            ring.cancel(ring.send(flow, 1000, operation, ioprio=POLL_FIRST))
+            ring.results(ring.prepare(flow, 1000, operation, socket.MSG_DONTWAIT))
+            ring.results(ring.prepare(flow, 1000, operation, flags=IOSQE_IO_LINK), ring.timeout(0))
+        sends = [request.result for request in ring.finish() if request.buffers]
+    assert sends == ["ECANCELED", "ECANCELED", "EAGAIN", "ECANCELED"] * 3
+    assert flow.received() + flow.received_so_far() == b"".join(flow.sent)
+
+
+@on("virtio")
+def test_uring_retries_when_there_is_room(flow, ring):
+    """A send waits for room without a CQE, and then goes out uncopied."""
+    with no_room(flow):
+        requests = [ring.send(flow, 1000, operation, socket.MSG_EOR) for operation in OPERATIONS]
+        assert ring.notified_so_far() == []
+        assert [request.result for request in requests] == [None] * 3
+    assert [(request.result, request.copied) for request in ring.finish()] == [(1000, False)] * 3
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp")
+def test_uring_retries_keep_the_control_message(flow, ring):
+    """32 SENDMSG_ZC that must be retried are all cut to the size that their cmsg asks for."""
+    control = [ControlMessage(socket.IPPROTO_UDP, UDP_SEGMENT, struct.pack("H", 300))]
+    with no_room(flow):
+        plain = len(flow.sent)
+        requests = [ring.prepare(flow, 600, "sendmsg", control=control) for _ in range(32)]
+        ring.submit()
+    assert [request.result for request in ring.finish(*requests)] == [600] * 32
+    assert flow.received() == b"".join(flow.sent)
+    assert list(map(len, flow.arrived[plain:])) == [300] * 64
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_short_send_is_notified_after_its_bytes(flow, ring, operation):
+    """A send takes what fits, and its notification waits for those bytes."""
+    with little_room(flow):
+        (taken,) = ring.results(ring.send(flow, LARGE, operation))
+        assert 0 < taken < LARGE
+        assert ring.notified_so_far() == []
+    assert [flow.received()] == flow.sent
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_waitall_resumes_where_it_stopped(flow, ring, operation):
+    """With MSG_WAITALL a send goes on as room appears, and has one result and one notification."""
+    buffer = flow.buffer(LARGE, offset=100)
+    payload = [buffer[:70_001], buffer[70_001:]] if operation == "sendmsg" else buffer
+    with little_room(flow):
+        request = ring.send(flow, payload, operation, socket.MSG_WAITALL)
+        assert (ring.notified_so_far(), request.result) == ([], None)
+    assert ring.finish(request)[0].result == LARGE
+    assert flow.received() == buffer.data
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_cancelled_waitall_reports_what_it_took(flow, ring, operation):
+    """A send that is cancelled half way gives its count, and is notified after those bytes."""
+    with little_room(flow):
+        request = ring.send(flow, LARGE, operation, socket.MSG_WAITALL)
+        ring.cancel(request)
+        assert request.result in range(1, LARGE)
+        assert ring.notified_so_far() == []
+    assert [flow.received() + flow.received_so_far()] == flow.sent
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_failed_waitall_reports_what_it_took(flow, ring, operation):
+    """A send that fails half way gives its count, not the error, and breaks its link."""
+    with little_room(flow):
+        request = ring.prepare(flow, LARGE, operation, socket.MSG_WAITALL, flags=IOSQE_IO_LINK)
+        linked = ring.send(flow, 100)
+        flow.guest.agent.call("shutdown", flow.socket.fd, socket.SHUT_WR)
+        assert ring.results(request)[0] in range(1, LARGE)
+        assert ring.results(linked) == ["ECANCELED"]
+        assert request not in ring.notified_so_far()
+    assert [flow.received()] == flow.sent

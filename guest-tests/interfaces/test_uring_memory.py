@@ -1,0 +1,197 @@
+"""Registered buffers, the locked-memory limit, and teardown with sends in flight."""
+
+import mmap
+import socket
+import struct
+
+import pytest
+
+from zcbed.interfaces.memlock import locked_pages, pages_charged_for
+from zcbed.interfaces.mixing import corked
+from zcbed.interfaces.uring import OPERATIONS, Ring
+from zcbed.testing import on
+
+UDP_NO_CHECK6_TX, UDP_NO_CHECK6_RX = 101, 102
+HUGE = 2 << 20
+
+
+@on("virtio", family="ipv4")
+def test_uring_sends_any_part_of_a_registered_buffer(flow, ring):
+    """The right bytes leave from either side of each page boundary of a registered buffer."""
+    page = flow.guest.page_size
+    buffer = flow.buffer(3 * page, offset=100)
+    ring.register(buffer)
+    starts = [0, 1, *(n * page - 100 + step for n in (1, 2, 3) for step in (-1, 0, 1))]
+    for start in (*starts, len(buffer) - 1):
+        ring.finish(ring.send(flow, buffer[start : start + 1000], "fixed"))
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_stays_inside_a_registered_buffer(flow, ring):
+    """One byte outside the registered range, or an index beyond the table, gives EFAULT."""
+    buffer = flow.buffer(1002)
+    ring.register(buffer[1:-1])
+    ring.prepare(flow, buffer[:-1], "fixed")
+    ring.prepare(flow, buffer[1:], "fixed")
+    for index in (1, 256):
+        ring.prepare(flow, buffer[1:-1], "fixed", buf_index=index)
+    assert [request.result for request in ring.finish()] == ["EFAULT"] * 4
+    assert flow.received_so_far() == b""
+
+
+@on("virtio", "loopback", family="ipv4")
+def test_uring_sends_from_a_registered_huge_page(flow, ring):
+    """A send from deep inside a registered huge page arrives intact."""
+    region = flow.memory.map(HUGE, alignment=HUGE)
+    flow.guest.agent.submit("madvise", region.address, HUGE, mmap.MADV_HUGEPAGE)
+    size = 100_000 if flow.protocol == "tcp" else 1000
+    buffer = region[HUGE // 2 + 123 :][:size]
+    buffer.rewrite()
+    ring.register(region[flow.guest.page_size :])
+    assert ring.finish(ring.send(flow, buffer, "fixed"))[0].result == size
+    assert flow.received() == buffer.data
+
+
+@on("virtio", family="ipv4")
+def test_uring_charges_the_send_buffer_for_shared_pages(flow, ring, operation):
+    """A held send counts against SO_SNDBUF with its pages, and with little more."""
+    buffer, page = flow.shaped_buffer("many", count=20, offset=100), flow.guest.page_size
+    with flow.path.held():
+        ring.send(flow, buffer, operation)
+        memory = flow.socket.memory()
+    charged = memory.wmem_queued if flow.protocol == "tcp" else memory.wmem_alloc
+    assert len(buffer) < charged < len(buffer) + 2 * page + 2048
+
+
+@on("virtio", family="ipv4")
+def test_uring_keeps_a_replaced_buffer_until_its_send_is_over(flow, ring):
+    """A registered buffer that is removed and unmapped in flight is released only afterwards."""
+    buffer, release = flow.buffer(1000), ring.ledger.issue("buffer release")
+    index = ring.register(buffer, tag=release)
+    with flow.path.held():
+        ring.send(flow, buffer, "fixed")
+        ring.queues.set_buffer(index, 0, 0)
+        buffer.unmap()
+        assert (ring.notified_so_far(), release.result) == ([], None)
+    assert flow.received() == buffer.data
+    assert ring.results(release) == [0]
+
+
+@on("virtio", family="ipv4")
+@pytest.mark.parametrize("operation", ["send", "sendmsg"])
+def test_uring_holds_its_own_reference_to_the_pages(flow, ring, operation):
+    """Memory that is unmapped in flight still leaves as it was."""
+    buffer = flow.shaped_buffer("many")
+    with flow.path.held():
+        ring.send(flow, buffer, operation)
+        buffer.unmap()
+        flow.buffer(4 * len(buffer))
+    assert flow.received() == buffer.data
+
+
+@on("ipsec-transport", protocol="udp", family="ipv6")
+def test_uring_pages_survive_encryption_in_place_of_a_copy(flow, ring, operation):
+    """ESP, which swaps an unchecksummed datagram's pages for its own, keeps their counts right."""
+    flow.socket.queue_option(socket.IPPROTO_UDP, UDP_NO_CHECK6_TX, 1)
+    flow.receiver.queue_option(socket.IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)
+    buffer = flow.buffer(1000)
+    ring.finish(ring.send(flow, buffer, operation))
+    assert flow.received() == buffer.data
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_charges_locked_memory_until_the_notification(flow, ring):
+    """SEND_ZC costs its whole pages and two more, which add up and return with the packets."""
+    page, charged = flow.guest.page_size, 0
+    with flow.path.held():
+        for size in (1, page - 1, page, 3 * page + 1):
+            ring.send(flow, size)
+            charged += pages_charged_for(flow.guest, size)
+            assert ring.locked_pages(guess=charged) == charged
+    ring.finish()
+    assert ring.locked_pages() == 0
+
+
+@on("virtio", family="ipv4")
+def test_uring_send_fits_the_locked_memory_limit_exactly(flow, ring):
+    """One page short of its charge a send gives ENOMEM, and with that page it succeeds."""
+    for pages, result in ((1, "ENOMEM"), (2, 1000), (2, 1000)):
+        ring.allow_locked_pages(pages)
+        assert ring.finish(ring.send(flow, 1000))[0].result == result
+    assert flow.received_so_far() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_charges_a_registered_buffer_only_once(flow, ring):
+    """Sends from a registered buffer cost no locked memory beyond its registration."""
+    buffer = flow.buffer(1000)
+    ring.register(buffer)
+    with flow.path.held():
+        assert ring.results(*(ring.prepare(flow, buffer, "fixed") for _ in range(3))) == [1000] * 3
+        assert ring.locked_pages(guess=1) == 1
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_limits_an_unprivileged_user(trial, flow, kernel):
+    """Over the limit SEND_ZC gives ENOMEM; SENDMSG_ZC is not charged before 6.15."""
+    worker = trial.worker()
+    trial.guest.limit_locked_memory(16 * trial.guest.page_size, worker)
+    worker.become(trial.guest.new_uid())
+    ring, size = Ring(trial, worker), 64 * trial.guest.page_size
+    assert ring.results(ring.send(flow, size)) == ["ENOMEM"]
+    unaccounted = kernel.version < (6, 15)
+    assert ring.results(ring.send(flow, size, "sendmsg")) == [size if unaccounted else "ENOMEM"]
+    assert ring.results(ring.send(flow, 1000)) == [1000]
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", family="ipv4")
+def test_uring_notifies_after_the_socket_is_closed(flow, ring):
+    """Closing the socket neither loses nor hastens a notification."""
+    with flow.path.held():
+        ring.results(*(ring.prepare(flow, 1000, operation) for operation in OPERATIONS))
+        flow.close()
+        assert ring.notified_so_far() == []
+    assert all(request.notified for request in ring.finish())
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_notifies_unsent_data_at_a_reset(flow, ring):
+    """A reset from the peer gives back the buffers that were never sent."""
+    with corked(flow):
+        ring.results(
+            *(ring.prepare(flow, 100, operation, socket.MSG_MORE) for operation in OPERATIONS)
+        )
+        flow.receiver.queue_option(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        flow.receiver.close()
+        assert all(request.notified for request in ring.finish())
+
+
+@on("virtio", family="ipv4")
+def test_uring_outlives_its_close_while_sends_are_in_flight(flow, ring):
+    """A closed ring keeps its pages until the packets are gone, and then returns their charge."""
+    with flow.path.held():
+        requests = [ring.prepare(flow, 1000, operation) for operation in OPERATIONS]
+        ring.results(*requests)
+        ring.close()
+        for request in requests:
+            request.buffers[0].unmap()
+        flow.path.barrier()
+        assert not ring.queues.gone()
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", family="ipv4")
+def test_uring_sends_outlive_their_task(trial, flow, guest):
+    """When a task dies with sends in flight they arrive, and its user gets the charge back."""
+    worker, uid = trial.worker(), guest.new_uid()
+    worker.become(uid)
+    ring = Ring(trial, worker)
+    with flow.path.held():
+        ring.results(*(ring.prepare(flow, 1000, operation) for operation in OPERATIONS))
+        worker.kill().finish()
+        assert locked_pages(guest, uid, guess=3) >= 3
+    assert flow.received() == b"".join(flow.sent)
+    guest.patience.until(lambda: not locked_pages(guest, uid), "a dead task's pages stay charged")

@@ -1,0 +1,168 @@
+"""MSG_ZEROCOPY on vsock. The loopback transport keeps the pages until the receiver reads."""
+
+import select
+import socket
+
+import pytest
+
+from zcbed.guest.arguments import Struct
+from zcbed.interfaces.memlock import locked_pages, pages_charged_for
+from zcbed.interfaces.uring import OPERATIONS
+from zcbed.interfaces.vsock import PACKET_SIZE, VsockFlow
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, GuestError, ids
+from zcbed.zerocopy.abi import SO_ZEROCOPY
+
+CREDIT = 8192
+
+
+@pytest.fixture(params=[socket.SOCK_STREAM, socket.SOCK_SEQPACKET], ids=["stream", "seqpacket"])
+def vsock(request, trial):
+    return VsockFlow(trial, request.param)
+
+
+@pytest.mark.parametrize("size", [1, PACKET_SIZE, 2 * PACKET_SIZE + 1])
+def test_vsock_shares_pages_until_the_receiver_reads(vsock, size):
+    """A send of one packet or several has one id, which completes as zerocopy after the read."""
+    buffer = vsock.buffer(size, offset=100)
+    vsock.send(buffer)
+    assert vsock.completed_so_far() == []
+    assert buffer.rewrite() == vsock.received()
+    assert vsock.completions() == [Completion(0, 0, copied=False)]
+
+
+@pytest.mark.parametrize("size", [1000, 2 * PACKET_SIZE + 1])
+def test_vsock_completion_waits_for_the_last_byte(trial, size):
+    """Nothing completes while one byte of a send is unread."""
+    vsock = VsockFlow(trial)
+    vsock.send(size)
+    head = vsock.received(size - 1)
+    assert vsock.completed_so_far() == []
+    assert [head + vsock.received()] == vsock.sent
+    assert ids(vsock.completions()) == [0]
+
+
+def test_vsock_completion_covers_every_packet_of_a_short_send(trial):
+    """A send that faults after its first packet has an id, which waits for that packet."""
+    vsock = VsockFlow(trial)
+    assert vsock.send(vsock.buffer(PACKET_SIZE).overrun(1000), partial=True) == PACKET_SIZE
+    assert vsock.completed_so_far() == []
+    assert [vsock.received()] == vsock.sent
+    assert vsock.completions() == [Completion(0, 0, copied=False)]
+
+
+def test_vsock_ids_count_flagged_sends(vsock):
+    """Only flagged sends with data use ids, small ones stay intact, and unread ids merge."""
+    for size, flags in [(10, PLAIN), (10, MSG_ZEROCOPY), (0, MSG_ZEROCOPY), (10, PLAIN)] * 3:
+        vsock.send(size, flags)
+    assert vsock.completed_so_far() == []
+    assert vsock.received() == b"".join(vsock.sent)
+    assert vsock.completions() == [Completion(0, 2, copied=False)]
+
+
+def test_vsock_sends_many_iovecs(vsock):
+    """The iovecs of a send arrive in order, all from the sender's pages."""
+    parts = [vsock.buffer(300, offset=4000) for _ in range(8)]
+    vsock.send(parts)
+    assert b"".join(part.rewrite() for part in parts) == vsock.received()
+    assert vsock.completions() == [Completion(0, 0, copied=False)]
+
+
+@pytest.mark.parametrize("from_accepted", [False, True], ids=["connected", "accepted"])
+def test_vsock_needs_the_option(trial, from_accepted):
+    """The flag is ignored while SO_ZEROCOPY is off, and the option takes only 0 and 1."""
+    vsock = VsockFlow(trial, opt_in=False, from_accepted=from_accepted)
+    for value in (-1, 2):
+        with pytest.raises(GuestError, match="EINVAL"):
+            vsock.socket.set_option(socket.SOL_SOCKET, SO_ZEROCOPY, value)
+    for enabled in (False, True, False):
+        vsock.opt_in(enabled)
+        assert vsock.socket.option(socket.SOL_SOCKET, SO_ZEROCOPY) == enabled
+        buffer = vsock.buffer(1000)
+        vsock.send(buffer)
+        assert (buffer.rewrite() == vsock.received()) == enabled
+        assert ids(vsock.completed_so_far()) == [0] * enabled
+
+
+def test_vsock_completion_wakes_poll(vsock):
+    """The receiver's read wakes the sender with POLLERR, which lasts until the queue is read."""
+    watched = Struct("ihh", int(vsock.socket.fd), 0, 0)
+    vsock.send(1000)
+    poll = vsock.guest.agent.start("ppoll", watched, 1, None, None, 0)
+    assert poll.blocks()
+    vsock.received()
+    assert (poll.finish(), watched.values[2]) == (1, select.POLLERR)
+    assert ids(vsock.completions()) == [0]
+    assert vsock.socket.poll() == 0
+
+
+@pytest.mark.parametrize("excess", [0, 1])
+def test_vsock_copies_a_send_beyond_its_credit(trial, excess):
+    """A send that the peer has credit for is zerocopy; one byte more is cut short and copied."""
+    vsock = VsockFlow(trial, credit=CREDIT)
+    buffer = vsock.buffer(CREDIT + excess)
+    assert vsock.send(buffer, partial=True) == CREDIT
+    assert vsock.try_send(1) == "EAGAIN"
+    new = buffer.rewrite()
+    assert vsock.received() == (vsock.sent[0] if excess else new)
+    assert vsock.completions() == [Completion(0, 0, copied=bool(excess))]
+
+
+def test_vsock_send_that_waits_for_credit_has_one_id(trial):
+    """A blocking send uses one id, however often it has to wait for credit."""
+    vsock = VsockFlow(trial, credit=CREDIT)
+    buffer = vsock.buffer(2 * CREDIT)
+    arguments = (vsock.socket.fd, buffer.address, len(buffer), MSG_ZEROCOPY, None, 0)
+    send = trial.guest.agent.start("sendto", *arguments)
+    assert vsock.received(len(buffer)) == buffer.data
+    send.finish()
+    vsock.record(send, [buffer], MSG_ZEROCOPY)
+    assert ids(vsock.completed_so_far()) == [0]
+
+
+@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_SEQPACKET], ids=["stream", "seq"])
+def test_vsock_failed_send_uses_neither_id_nor_credit(trial, kind):
+    """After a fault and a refusal by the locked-memory limit, all the credit and id 0 are left."""
+    vsock, guest = VsockFlow(trial, kind, credit=CREDIT), trial.guest
+    unmapped = vsock.buffer(1000)
+    unmapped.unmap()
+    assert vsock.try_send(unmapped) in ("ENOMEM", "EFAULT")
+    guest.limit_locked_memory((pages_charged_for(guest, CREDIT) - 1) * guest.page_size)
+    assert vsock.try_send(CREDIT) == "ENOMEM"
+    assert (locked_pages(guest), vsock.completed_so_far()) == (0, [])
+    vsock.send(CREDIT)
+    assert locked_pages(guest, guess=4) == pages_charged_for(guest, CREDIT)
+    assert [vsock.received()] == vsock.sent
+    assert vsock.completions() == [Completion(0, 0, copied=False)]
+
+
+def test_vsock_completes_when_the_receiver_closes(vsock):
+    """A receiver that closes without reading gives the pages back."""
+    vsock.send_each([1000, PACKET_SIZE + 1])
+    vsock.barrier()
+    vsock.receiver.close()
+    assert ids(vsock.completions()) == [0, 1]
+
+
+def test_vsock_data_outlives_its_sender(vsock):
+    """After close and munmap, with a notification unread, what was sent still arrives."""
+    vsock.send(1000)
+    vsock.received()
+    buffer = vsock.buffer(1000)
+    vsock.send(buffer)
+    vsock.close()
+    buffer.unmap()
+    assert vsock.received() == buffer.data
+
+
+@pytest.mark.parametrize("from_accepted", [False, True], ids=["connected", "accepted"])
+def test_uring_sends_on_vsock(trial, ring, from_accepted):
+    """A ring's send on vsock is notified after the read, and uses no id."""
+    vsock = VsockFlow(trial, from_accepted=from_accepted)
+    for operation in OPERATIONS:
+        buffer = vsock.buffer(PACKET_SIZE + 1000)
+        request = ring.send(vsock, buffer, operation)
+        assert vsock.completed_so_far() == []
+        ring.submit()
+        assert (request.result, request.notified) == (len(buffer), False)
+        assert buffer.rewrite() == vsock.received()
+        assert not ring.finish(request)[0].copied

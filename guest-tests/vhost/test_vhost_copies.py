@@ -1,0 +1,191 @@
+"""Where the stack copies a frame that vhost-net shared, and where it must not."""
+
+import pytest
+
+from zcbed.vhost import routes
+from zcbed.vhost.routes import CONTAINER, LOCAL, NO_CHECKSUM, NO_TSO, SINK, VLAN, WIRE
+from zcbed.vhost.testing import (
+    ETHERTYPE,
+    GOODCOPY_LEN,
+    TCP_HEADERS,
+    Frame,
+    Header,
+    TapMode,
+    fragments,
+    links,
+    only,
+    tcp_offload,
+    zerocopy_on,
+)
+
+pytestmark = zerocopy_on
+
+
+def test_another_tap_copies(vhost, ring):
+    """A frame in another tap's queue is a copy: its descriptor is back before anybody reads."""
+    ring.send(Frame(9000, cuts=fragments(5, 1000)))
+    assert ring.outstanding() == []
+    assert vhost.copied_bytes() == [9000]
+    assert vhost.backs_off(ring)
+
+
+def test_late_copy_keeps_every_byte(vhost, ring, guest):
+    """A late copy is exact, whichever way the fragments fall on the pages that it fills."""
+    page = guest.page_size
+    sizes = [GOODCOPY_LEN + n for n in (page - 1, page, page + 1, 2 * page)] + [65000]
+    frames = [Frame(size, aligned_at=at) for size in sizes for at in (GOODCOPY_LEN, 129)]
+    frames.append(Frame(30000, cuts=fragments(7, 4001)))
+    with vhost.hold():
+        sent = ring.send(*frames)
+        assert ring.outstanding() == sent
+    ring.drain()
+    assert vhost.copied_bytes() == [frame.size for frame in frames]
+
+
+@pytest.mark.parametrize("route", [routes.FLOOD, routes.MIRROR, routes.VETH, routes.NO_SG], ids=str)
+def test_detour_copies(vhost, ring, route):
+    """Cloning, a veth and a device without scatter-gather each copy, which counts as an error."""
+    with vhost.hold() as hold:
+        ring.send(Frame(3000, route, cuts=fragments(3, 700)))
+        vhost.await_held(hold, 1)
+        assert ring.outstanding() == []
+    assert vhost.copied_bytes() == [3000]
+    assert vhost.backs_off(ring)
+
+
+def test_software_checksum_copies(vhost, ring):
+    """A checksum is computed over a copy, so that the guest cannot falsify it afterwards."""
+    with vhost.hold():
+        [sent] = ring.send(Frame(to=NO_CHECKSUM, header=Header(checksum=(34, 6))))
+        assert ring.outstanding() == []
+    assert vhost.wire(1)[0][42:] == sent.data[42:]
+    assert vhost.backs_off(ring)
+
+
+@pytest.mark.parametrize("pieces", [1, 16])
+def test_segmentation_copies(vhost, ring, pieces):
+    """Software GSO copies first, and cuts the segments from the copy's fragments."""
+    cuts = fragments(pieces, 300, TCP_HEADERS)
+    with vhost.hold() as hold:
+        [sent] = ring.send(Frame(TCP_HEADERS + 9500, NO_TSO, tcp_offload(1000), "tcp4", cuts=cuts))
+        vhost.await_held(hold, 10)
+        assert ring.outstanding() == []
+    assert b"".join(frame[TCP_HEADERS:] for frame in vhost.wire(10)) == sent.data[TCP_HEADERS:]
+    assert vhost.backs_off(ring)
+
+
+@pytest.mark.parametrize("version", [4, 6], ids=["ipv4", "ipv6"])
+def test_local_delivery_copies(vhost, ring, version):
+    """A datagram in a socket of the host is a copy, so an idle reader cannot stall the ring."""
+    receiver = vhost.udp_socket(version)
+    [sent] = ring.send(Frame(to=LOCAL, protocol=f"udp{version}"))
+    assert ring.outstanding() == []
+    assert receiver.next_message().data == sent.data[42 if version == 4 else 62 :]
+    assert vhost.backs_off(ring)
+
+
+def test_unread_protocol_socket_pins_nothing(vhost, ring):
+    """A packet socket that is a frame's only receiver gets a copy."""
+    receiver = vhost.packet_socket(vhost.network.local, ETHERTYPE)
+    [sent] = ring.send(Frame(to=LOCAL))
+    pinned = ring.outstanding()
+    ring.rewrite()
+    late = len(sent.data) - sent.copied_bytes(receiver.next_message().data)
+    assert not (pinned or late), f"an unread socket pinned {pinned} and read {late} rewritten bytes"
+
+
+@pytest.mark.parametrize("readers", [1, 2])
+@pytest.mark.parametrize("place", ["backend", "egress"])
+def test_packet_tap_copies(vhost, ring, place, readers):
+    """Each ETH_P_ALL socket gets a copy, on the backend's device and on the last one."""
+    device = vhost.backend.device if place == "backend" else vhost.network.device(SINK.name)
+    sockets = [vhost.packet_socket(device) for _ in range(readers)]
+    [sent] = ring.send(Frame(to=SINK))
+    assert ring.outstanding() == []
+    for sock in sockets:
+        with sock:
+            assert sock.next_message().data == sent.data
+    assert vhost.backs_off(ring)
+
+
+@only("tap")
+def test_routing_copies_before_6_17(vhost, ring, kernel):
+    """A routed frame is copied on receipt, until 6.17 moved that copy to local delivery."""
+    shares = kernel.version >= (6, 17)
+    with vhost.hold() as hold:
+        [sent] = ring.send(Frame(to=LOCAL, protocol="routed"))
+        vhost.await_held(hold, 1)
+        ring.rewrite()
+        assert sent.returned != shares
+    assert vhost.wire(1)[0][GOODCOPY_LEN:] == (sent.new_data if shares else sent.data)[128:]
+
+
+def test_vlan_stays_shared(vhost, ring):
+    """A VLAN device passes the guest's pages on."""
+    with vhost.hold():
+        sent = ring.send(Frame(to=VLAN))
+        ring.rewrite()
+        assert ring.outstanding() == sent
+    assert vhost.copied_bytes() == [GOODCOPY_LEN]
+
+
+@only("tap")
+def test_ingress_redirect_stays_shared(vhost, guest):
+    """A tc redirect from the tap's ingress passes the guest's pages on."""
+    guest.require(*routes.MIRRED)
+    backend = vhost.new_backend()
+    vhost.network.namespace.configure(routes.redirect_to_wire(backend.device.name))
+    ring = vhost.ring(backend)
+    with vhost.hold():
+        [sent] = ring.send(Frame(to=routes.NOWHERE))
+        ring.rewrite()
+    assert sent.copied_bytes(vhost.wire(1)[0]) == GOODCOPY_LEN
+
+
+def test_offloaded_tcp_stays_shared(vhost, ring):
+    """A device with TSO and checksum offload gets the guest's pages, and no error is counted."""
+    frames = [
+        Frame(size, SINK, tcp_offload(mss), "tcp4") for size, mss in ((999, 0), (60000, 1448))
+    ]
+    assert vhost.shared(ring, frames) == [0, 1]
+    assert not vhost.backs_off(ring)
+
+
+def test_frame_that_a_tap_filters_is_no_error(vhost, ring):
+    """A tap that drops a frame before its copy returns the pages once, as if sent."""
+    vhost.network.wire.drop_egress(True)
+    assert vhost.shared(ring, [Frame(to=WIRE, lost=True)] * 2) == [0, 1]
+    assert not vhost.backs_off(ring)
+
+
+@only("tap")
+def test_gro_does_not_merge_shared_frames(vhost):
+    """GRO leaves shared frames apart, since a merged one would be returned with its pages out."""
+    ring = vhost.ring(vhost.new_backend(mode=TapMode.NAPI))
+    segments = [Frame(1054, WIRE, tcp_offload(), "tcp4", sequence=1000 * n) for n in range(3)]
+    with vhost.hold() as hold:
+        ring.send(*segments)
+        vhost.guest.patience.until(hold.packets, "NAPI never passed the frames on")
+        assert hold.packets() == 3, "GRO merged frames that vhost shares"
+        assert len(ring.outstanding()) == 3
+
+
+@only("tap")
+def test_xdp_works_on_a_copy(vhost, guest):
+    """An XDP program on the tap gets a copy, and the descriptor is returned at once."""
+    guest.require("BPF_SYSCALL")
+    backend = vhost.new_backend()
+    links.attach_xdp(backend.device, links.XDP_PASS)
+    assert vhost.shared(vhost.ring(backend), [Frame(), Frame(9000)]) == []
+
+
+@only("tap")
+def test_path_that_always_copies_is_tried_once_in_64(vhost, ring):
+    """Of 200 frames to a local socket all arrive, and only every 64th is tried as zerocopy."""
+    receiver, frame = vhost.udp_socket(), Frame(to=CONTAINER, protocol="udp4")
+    with vhost.hold(CONTAINER) as hold:
+        attempts = [n for n in range(200) if vhost.passes_shared(ring, hold, frame)]
+    assert attempts == [0, 64, 128, 192]
+    assert [receiver.next_message().data for _ in range(200)] == [
+        s.data[42:] for s in ring.returned
+    ]

@@ -1,0 +1,166 @@
+"""Frames that the backend cannot take now, or at all."""
+
+import pytest
+
+from zcbed.vhost.routes import SECOND_SINK, SINK
+from zcbed.vhost.testing import (
+    UNLIMITED,
+    Flaw,
+    Frame,
+    Header,
+    fragments,
+    links,
+    on_and_off,
+    only,
+    zerocopy_on,
+)
+
+PROBE = Frame(300, SINK)
+REFUSED = [
+    Frame(13, lost=True),
+    Frame(header=Header(gso_type=0x7F, gso_size=1000), lost=True),
+    Frame(9000, header=Header(hdr_len=9001), lost=True),
+    Frame(9000, header=Header(checksum=(8990, 9)), lost=True),
+    Frame(9000, flaw=Flaw.UNMAPPED),
+]
+# Any frame fills it, and yet half of it, which must be free for a wake-up, is more than nothing.
+ONE_FRAME = 64
+STALL = "a refused frame blocks the ring"
+
+
+def assert_balanced(vhost, ring):
+    """A reference too few would let the backend go with a frame out, and one too many never."""
+    with vhost.hold(SINK):
+        sent = ring.send(PROBE)
+        assert ring.outstanding() == sent
+        removal = ring.set_backend(None)
+        assert vhost.waits(removal)
+    removal.finish()
+
+
+@on_and_off
+def test_refused_frames_are_returned(vhost, ring, zerocopy):
+    """A malformed frame is dropped and returned, and the frames around it are sent."""
+    good = Frame(to=SINK)
+    sent = ring.send(*(frame for refused in REFUSED for frame in (good, refused)), good)
+    assert ring.outstanding() == [], STALL
+    assert ring.returned == sent
+    if zerocopy:
+        assert_balanced(vhost, ring)
+
+
+@zerocopy_on
+def test_refused_frame_waits_its_turn(vhost, ring):
+    """A refused frame that was to be shared is returned after the held one before it."""
+    with vhost.hold(SINK) as hold:
+        sent = ring.send(PROBE, REFUSED[1], PROBE)
+        assert hold.packets() == 2, STALL
+        assert ring.outstanding() == sent
+    ring.drain()
+    assert ring.returned == sent
+
+
+@zerocopy_on
+@only("tap")
+def test_tap_refuses_hdr_len_below_14(vhost, ring):
+    """A tap drops a frame whose hdr_len is shorter than an Ethernet header."""
+    ring.send(Frame(header=Header(13), lost=True), Frame(header=Header(14)))
+    assert ring.outstanding() == [], STALL
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [Frame(header=Header(checksum=(1500, 0)), lost=True), Frame(flaw=Flaw.UNMAPPED)],
+    ids=["checksum", "unmapped"],
+)
+@pytest.mark.parametrize("send_buffer", [UNLIMITED, 1 << 20], ids=["batched", "unbatched"])
+@only("tap")
+def test_small_refused_frame_is_returned(vhost, ring, frame, send_buffer):
+    """A malformed frame that is small enough to be batched is dropped and returned too."""
+    vhost.backend.set_send_buffer(send_buffer)
+    ring.send(Frame(), frame, Frame())
+    assert ring.outstanding() == [], STALL
+
+
+@on_and_off
+def test_backend_that_is_down_drops(vhost, zerocopy):
+    """While the backend is down, frames are dropped and returned once. Then all is as before."""
+    backend = vhost.new_backend()
+    ring = vhost.ring(backend)
+    vhost.network.set_up(backend.device, False)
+    sent = ring.send(*(Frame(size, lost=True) for size in (1400, 60, 9000, 1400)))
+    assert ring.outstanding() == [], STALL
+    assert ring.returned == sent
+    vhost.network.set_up(backend.device, True)
+    if zerocopy:
+        assert_balanced(vhost, ring)
+    else:
+        assert ring.send(Frame()) == vhost.arrived()
+
+
+@on_and_off
+def test_full_send_buffer_loses_nothing(vhost, ring):
+    """Frames wait in the ring while the send buffer is full, and then leave in order, unasked."""
+    vhost.backend.set_send_buffer(ONE_FRAME)
+    with vhost.hold() as hold:
+        sent = ring.send(*(Frame(size) for size in (1400, 1400, 60, 9000, 1400)))
+        assert hold.packets() == 1
+        assert ring.outstanding()[-4:] == sent[1:]
+    assert vhost.arrived() == sent
+
+
+@zerocopy_on
+@pytest.mark.parametrize("earlier", [0, 1022], ids=["first-slot", "last-slot"])
+def test_retried_frame_stays_shared(vhost, ring, earlier):
+    """A retry takes the same pending slot again, counts no error and leaks no reference."""
+    ring.send(*[Frame(244, SECOND_SINK)] * earlier, Frame(60, SECOND_SINK))
+    vhost.backend.set_send_buffer(ONE_FRAME)
+    with vhost.hold(SINK) as hold:
+        sent = ring.send(PROBE, PROBE, PROBE)
+        ring.kick()
+        assert ring.outstanding() == sent
+        hold.mark()
+        hold.release_marked()
+        ring.wait_for(sent[:1])
+        assert (ring.outstanding(), hold.packets()) == (sent[1:], 1)
+    ring.drain()
+    assert ring.returned[-3:] == sent
+    assert_balanced(vhost, ring)
+
+
+@zerocopy_on
+def test_dropped_frames_are_returned(vhost, ring):
+    """Frames that a qdisc discards are returned in order, and are no error."""
+    hold = vhost.hold()
+    sent = ring.send(*[Frame(lost=True)] * 3)
+    assert ring.outstanding() == sent
+    hold.drop()
+    ring.drain()
+    assert ring.returned == sent
+    assert not vhost.backs_off(ring)
+
+
+@on_and_off
+@only("tap")
+@pytest.mark.parametrize("flaw", [f for f in Flaw if f is not Flaw.UNMAPPED], ids=lambda f: f.name)
+def test_malformed_chain_stops_the_ring(vhost, ring, zerocopy, flaw):
+    """A malformed chain raises the error event, and the frames before it still complete."""
+    with vhost.hold():
+        good, bad = ring.send(Frame(), Frame(flaw=flaw))
+        assert ring.failed
+        assert ring.outstanding() == ([good, bad] if zerocopy else [bad])
+    ring.wait_for([good])
+
+
+@zerocopy_on
+@only("tap")
+@pytest.mark.parametrize("pieces", ["few", "many"])
+def test_frame_that_xdp_drops_is_returned(vhost, guest, pieces):
+    """A frame that XDP drops is returned, also if it had too many pieces to be shared."""
+    guest.require("BPF_SYSCALL")
+    backend = vhost.new_backend()
+    links.attach_xdp(backend.device, links.XDP_DROP)
+    ring = vhost.ring(backend)
+    count = 2 if pieces == "few" else vhost.max_fragments + 1
+    ring.send(Frame(cuts=fragments(count, 10), lost=True))
+    assert ring.outstanding() == [], "the descriptor is lost"

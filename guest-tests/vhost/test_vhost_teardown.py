@@ -1,0 +1,138 @@
+"""Taking the backend, the ring or the owner away while frames are out."""
+
+import pytest
+
+from zcbed.vhost.routes import SINK
+from zcbed.vhost.testing import GOODCOPY_LEN, Frame, links, on_and_off, only, zerocopy_on
+
+PROBE = Frame(300, SINK)
+
+
+@on_and_off
+@pytest.mark.parametrize("count", [1, 3])
+def test_removing_the_backend_waits_for_shared_frames(vhost, ring, zerocopy, count):
+    """VHOST_NET_SET_BACKEND returns only once every frame has left, with all of them returned."""
+    with vhost.hold():
+        sent = ring.send(*[Frame()] * count)
+        removal = ring.set_backend(None)
+        assert vhost.waits(removal) == zerocopy
+        assert ring.outstanding() == (sent if zerocopy else [])
+    removal.finish()
+    assert (ring.outstanding(), ring.returned) == ([], sent)
+
+
+@on_and_off
+def test_frames_wait_for_a_backend(vhost, ring, zerocopy):
+    """Frames that are posted without a backend are sent once there is one again."""
+    ring.send(PROBE)
+    ring.set_backend(None).finish()
+    with vhost.hold() as hold:
+        sent = ring.send(Frame(), Frame())
+        assert (ring.outstanding(), hold.packets()) == (sent, 0)
+        ring.set_backend(vhost.backend).finish()
+        vhost.await_held(hold, 2)
+        assert ring.outstanding() == (sent if zerocopy else [])
+
+
+@zerocopy_on
+def test_swapping_the_backend_waits_for_the_old_one(vhost, ring):
+    """A swap waits for the old backend's frames alone, and the new backend shares meanwhile."""
+    backend = vhost.new_backend()
+    with vhost.hold():
+        with vhost.hold(SINK):
+            old = ring.send(PROBE, PROBE)
+            swap = ring.set_backend(backend)
+            assert vhost.waits(swap)
+            new = ring.send(Frame())
+            assert vhost.waits(swap)
+        swap.finish()
+        assert (ring.outstanding(), ring.returned) == (new, old)
+        ring.rewrite()
+    assert vhost.copied_bytes() == [GOODCOPY_LEN]
+
+
+@zerocopy_on
+def test_flush_waits_each_time(vhost, ring):
+    """A change of the memory table waits for the frames that are out, also the second time."""
+    for _ in range(2):
+        with vhost.hold(SINK):
+            ring.send(PROBE)
+            flush = ring.set_memory_table()
+            assert vhost.waits(flush)
+        flush.finish()
+        ring.drain()
+
+
+@on_and_off
+@pytest.mark.parametrize("end", ["close", "reset_owner"])
+def test_ending_the_ring_waits_for_shared_frames(vhost, ring, zerocopy, end):
+    """Once close or VHOST_RESET_OWNER has returned, the owner may reuse all of its memory."""
+    with vhost.hold():
+        ring.send(Frame(), Frame(9000))
+        ending = getattr(ring, end)()
+        assert vhost.waits(ending) == zerocopy
+    ending.finish()
+    ring.poison_all()
+    assert vhost.copied_bytes() == [1400, 9000]
+
+
+@zerocopy_on
+def test_device_is_as_new_after_a_reset(vhost, ring):
+    """After VHOST_RESET_OWNER during a hold, a new ring inherits no pending frame or error."""
+    ring.send(PROBE, PROBE)
+    with vhost.hold():
+        ring.send(Frame(), Frame())
+        reset = ring.reset_owner()
+        assert vhost.waits(reset)
+    reset.finish()
+    again = vhost.ring(device=ring.device, size=16)
+    assert vhost.shared(again, [PROBE] * 6) == [0, 1, 2, 3, 4]
+
+
+@on_and_off
+def test_killed_owner_waits_for_shared_frames(vhost, trial, zerocopy):
+    """An owner that is killed during a hold ends once its frames have left, and they are intact."""
+    owner = trial.worker()
+    ring = vhost.ring(owner=owner)
+    with vhost.hold():
+        ring.send(Frame(), Frame(9000))
+        ring.rewrite()
+        death = owner.kill()
+        if zerocopy:
+            assert vhost.waits(death)
+        else:
+            death.finish()
+    death.finish()
+    assert vhost.copied_bytes() == ([GOODCOPY_LEN] * 2 if zerocopy else [1400, 9000])
+
+
+@zerocopy_on
+@only("tap")
+@pytest.mark.parametrize("end", ["remove", "swap", "reset", "close"])
+def test_backend_file_is_released(vhost, guest, end):
+    """vhost keeps its backend's file open exactly as long as it is the backend."""
+    backend = vhost.new_backend()
+    ring = vhost.ring(backend)
+    ring.send(PROBE)
+    backend.close()
+    assert vhost.shared(ring, [PROBE]) == [0]
+    ends = {
+        "remove": lambda: ring.set_backend(None),
+        "swap": lambda: ring.set_backend(vhost.backend),
+        "reset": ring.reset_owner,
+        "close": ring.close,
+    }
+    ends[end]().finish()
+    guest.patience.until(lambda: not links.exists(backend.device), "the tap is never closed")
+
+
+@on_and_off
+def test_deleted_backend_returns_frames(vhost, zerocopy):
+    """Frames for a backend whose device was deleted are dropped and returned."""
+    backend = vhost.new_backend()
+    ring = vhost.ring(backend)
+    backend.set_send_buffer(1 << 20)
+    ring.send(PROBE)
+    links.delete(backend.device)
+    ring.send(Frame(60, lost=True), Frame(lost=True))
+    assert ring.outstanding() == [], "the descriptor is lost"

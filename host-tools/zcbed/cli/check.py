@@ -1,0 +1,88 @@
+"""Judge a patch: test its base and the patched kernel, and say what regressed or was fixed."""
+
+import argparse
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from zcbed.cli.options import progress
+from zcbed.kernel.series import rereadable
+from zcbed.options import (
+    SuiteOptions,
+    declare_kernel_options,
+    declare_machine_options,
+    declare_suite_options,
+)
+from zcbed.report.directory import make_directory, write_file
+from zcbed.verdict.patches import (
+    Examination,
+    describe_verdicts,
+    exit_status,
+    judge_patches,
+    patch_coverage,
+)
+from zcbed.verdict.suite import Suite
+
+INTERMIXED = True
+VERDICT_FILE = "verdict.txt"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_suite_arguments(parser)
+    parser.add_argument("--each", action="store_true", help="judge every patch of the series")
+    parser.add_argument("-v", dest="verbose", action="store_true", help="name unchanged tests too")
+
+
+def execute(args: argparse.Namespace) -> int:
+    suite = selected_suite(args)
+    with result_directory(suite) as out:
+        verdicts = list(
+            judge_patches(
+                suite,
+                out,
+                progress,
+                each=args.each,
+                every_test=args.verbose,
+                examinations=_examinations(args),
+            )
+        )
+        publish(out, describe_verdicts(verdicts))
+    return exit_status(verdicts)
+
+
+def _examinations(args: argparse.Namespace) -> list[Examination]:
+    return [patch_coverage] if args.coverage else []
+
+
+def add_suite_arguments(parser: argparse.ArgumentParser) -> None:
+    declare_kernel_options(parser.add_argument)
+    declare_machine_options(parser.add_argument)
+    declare_suite_options(parser.add_argument, "--strict")
+    parser.add_argument("-k", dest="keyword", metavar="EXPR", help="select tests, as pytest does")
+    parser.add_argument(
+        "tests", nargs="*", metavar="TEST_PATH", help="files, directories or ids (default: all)"
+    )
+
+
+def selected_suite(args: argparse.Namespace) -> Suite:
+    options = SuiteOptions.parsed(args)
+    options = replace(options, kernel=rereadable(options.kernel))
+    return Suite(options, args.keyword, tuple(args.tests))
+
+
+@contextlib.contextmanager
+def result_directory(suite: Suite) -> Iterator[Path]:
+    if out := suite.options.out:
+        make_directory(out)
+        (out / VERDICT_FILE).unlink(missing_ok=True)
+        yield out
+    else:
+        with tempfile.TemporaryDirectory(prefix="zcbed-") as scratch:
+            yield Path(scratch)
+
+
+def publish(out: Path, text: str) -> None:
+    write_file(out / VERDICT_FILE, text)
+    print(text, end="")

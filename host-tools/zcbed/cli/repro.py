@@ -1,0 +1,79 @@
+"""Reproduce a TOCTTOU or tcpdump scenario. Exit status: 0 reproduced, 1 not, 2 no verdict."""
+
+import argparse
+from pathlib import Path
+
+from zcbed.cli.options import progress
+from zcbed.errors import KernelFailure, ZcbedError, unknown_name
+from zcbed.explain.health import watching_health
+from zcbed.guest.boot import MachineSpec
+from zcbed.guest.process import GuestError
+from zcbed.kernel.resolve import resolve
+from zcbed.net.lab import Lab
+from zcbed.net.topology import FAMILIES, Topology
+from zcbed.options import (
+    SuiteOptions,
+    boot_arguments,
+    declare_kernel_options,
+    declare_machine_options,
+    kernel_request,
+)
+from zcbed.report.directory import make_directory
+from zcbed.repro.catalog import SCENARIOS, find_scenario
+from zcbed.repro.evidence import perform
+from zcbed.repro.scenario import Scenario
+from zcbed.repro.text import describe_report
+
+_STATUS = {"reproduced": 0, "not reproduced": 1, "control failed": 2}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="without one, list the scenarios")
+    declare_kernel_options(parser.add_argument)
+    declare_machine_options(parser.add_argument)
+    parser.add_argument(
+        "--family", choices=FAMILIES, default="ipv4", type=str.lower, help="default: ipv4"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("zcbed-repro"),
+        metavar="DIR",
+        help="where the timeline, JSON and pcaps go (default: %(default)s)",
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    if args.name is None:
+        for name, scenario in SCENARIOS.items():
+            print(f"{name:20}{scenario.summary}")
+        return 0
+    scenario = find_scenario(args.name)
+    topology = _choose_topology(scenario, args.topology)
+    options = SuiteOptions(kernel_request(args), append=boot_arguments(args), accel=args.accel)
+    out = args.out.expanduser()
+    make_directory(out)
+    kernel = resolve(options.kernel, progress)
+    try:
+        with (
+            Lab(kernel, MachineSpec(options.accel, options.append), [topology]) as lab,
+            watching_health(lab.guest()),
+        ):
+            report = perform(scenario, lab.path(topology), args.family, out)
+    except (KernelFailure, GuestError) as failure:
+        # Status 1 would read as a closed window.
+        raise ZcbedError(f"no verdict on {scenario.name}: {failure}") from failure
+    print(describe_report(report), flush=True)
+    for note in (*lab.notes, f"the timeline, JSON and pcaps are in {out}"):
+        progress(note)
+    return _STATUS[report.outcome]
+
+
+def _choose_topology(scenario: Scenario, names: list[str]) -> Topology:
+    choices = scenario.load_topologies()
+    if len(names) > 1:
+        raise ZcbedError("a scenario takes one --topology")
+    name = names[0].strip().lower() if names else next(iter(choices))
+    if name not in choices:
+        raise unknown_name(f"topology for {scenario.name}", names[0], choices)
+    return choices[name]

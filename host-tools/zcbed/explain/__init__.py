@@ -1,0 +1,1 @@
+"""Where the kernel copies a send, taken from kprobes."""

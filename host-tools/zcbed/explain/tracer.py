@@ -1,0 +1,95 @@
+"""Kprobes on every function through which a payload can leave the sender's pages."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from zcbed.errors import MissingFeature
+from zcbed.explain import causes
+from zcbed.explain.events import Event, parse_trace
+from zcbed.guest.guest import Guest
+from zcbed.guest.process import AT_FDCWD
+
+_ROOT = "/run/zcbed-tracing"
+_GROUP = "events/zcbed"
+_RECEIVE = f"events/net/{causes.RECEIVE}"
+_MORE_THAN_HEADERS = 256
+
+
+class Probe(NamedTuple):
+    symbols: tuple[str, ...]
+    """The names that the function has in different kernels."""
+    size_argument: int | None = None
+
+
+PROBES = (
+    Probe(causes.SEND),
+    Probe((causes.PIN,)),
+    Probe((causes.ORPHAN,)),
+    *(Probe((symbol,), 4) for symbol in causes.FROM_PACKET),
+    Probe(causes.FORWARD),
+)
+
+
+class Tracer:
+    def __init__(self, guest: Guest, probes: tuple[Probe, ...] = PROBES) -> None:
+        """Raise MissingFeature unless every probe can be set: a partial trace would mislead."""
+        guest.require("KPROBE_EVENTS", "STACKTRACE")
+        self._guest = guest
+        guest.agent.submit("mkdirat", AT_FDCWD, _ROOT, 0o755).status()
+        if guest.agent.submit("mount", "tracefs", _ROOT, "tracefs", 0, None).status() < 0:
+            raise MissingFeature("the kernel has no tracefs (CONFIG_FTRACE)")
+        with contextlib.ExitStack() as undo:
+            undo.callback(guest.agent.call, "umount2", _ROOT, 0)
+            for file, what in (("kprobe_events", "CONFIG_KPROBE_EVENTS"), (_RECEIVE, _RECEIVE)):
+                if not guest.exists(f"{_ROOT}/{file}"):
+                    raise MissingFeature(f"the kernel lacks {what}")
+            self._write("tracing_on", "0")
+            undo.callback(self._write, "kprobe_events", "")
+            for probe in probes:
+                self._define(probe)
+            self._write(f"{_RECEIVE}/filter", f"len >= {_MORE_THAN_HEADERS}")
+            for switch in ("options/stacktrace", f"{_GROUP}/enable", f"{_RECEIVE}/enable"):
+                self._write(switch, "1")
+                undo.callback(self._write, switch, "0")
+            self._undo = undo.pop_all()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[Event]]:
+        """The list is filled when the block ends."""
+        events: list[Event] = []
+        self._write("trace", "")
+        self._write("tracing_on", "1")
+        yield events
+        self._write("tracing_on", "0")
+        events += parse_trace(self._guest.read(f"{_ROOT}/trace"))
+
+    def mark(self) -> None:
+        self._write("trace_marker", "mark")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._guest.agent.channel.lost:
+            self._undo.close()
+
+    def _define(self, probe: Probe) -> None:
+        agent, refusals = self._guest.agent, []
+        size = f" size=$arg{probe.size_argument}:u32" if probe.size_argument else ""
+        for symbol in probe.symbols:
+            line = f"p:zcbed/{symbol} {symbol} caller=$stack0:symbol{size}\n".encode()
+            file = agent.open(f"{_ROOT}/kprobe_events", os.O_WRONLY | os.O_APPEND)
+            status = agent.submit("write", file, line, len(line)).status()
+            agent.call("close", file)
+            if status < 0:
+                refusals.append(f"{symbol} ({errno.errorcode[-status]})")
+            elif size:
+                self._write(f"{_GROUP}/{symbol}/filter", f"size >= {_MORE_THAN_HEADERS}")
+        if len(refusals) == len(probe.symbols):
+            raise MissingFeature(f"the kernel has no probe point {' or '.join(refusals)}")
+
+    def _write(self, file: str, content: str) -> None:
+        self._guest.write(f"{_ROOT}/{file}", content)

@@ -1,0 +1,187 @@
+"""RDS zerocopy: the caller names each send by a cookie, which a later recvmsg hands back."""
+
+import select
+import socket
+import struct
+from collections.abc import Sequence
+
+from zcbed.errors import KernelFailure
+from zcbed.guest.namespace import Namespace
+from zcbed.guest.process import Call
+from zcbed.guest.sockets import ControlMessage, Message, Socket, inet_address, message_header
+from zcbed.net.addresses import LOCALHOST, PEER, SENDER, Station
+from zcbed.net.device import Device
+from zcbed.net.hold import Gate, Hold, Lane
+from zcbed.net.topology import Family
+from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
+from zcbed.zerocopy.flow import check_unpoisoned
+from zcbed.zerocopy.memory import Buffer
+from zcbed.zerocopy.trial import Trial
+
+MAX_COOKIES = 8
+"""In one completion."""
+
+SOL_RDS, ZCOPY_COOKIE, ZCOPY_COMPLETION = 276, 12, 13
+_COMPLETION = struct.Struct(f"I{MAX_COOKIES}I")
+_SO_RDS_TRANSPORT, _TRANSPORT_TCP = 8, 2
+
+
+def cookie_message(cookie: int) -> ControlMessage:
+    return ControlMessage(SOL_RDS, ZCOPY_COOKIE, struct.pack("I", cookie))
+
+
+class CookieLedger:
+    """Each cookie of a successful send must come back exactly once."""
+
+    def __init__(self) -> None:
+        self.pending: dict[int, Sequence[Buffer]] = {}
+
+    def read(self, message: Message) -> list[int]:
+        """Judge a message that the sender received, and return its cookies."""
+        cookies: list[int] = []
+        for level, kind, data in message.control:
+            if (level, kind, len(data)) != (SOL_RDS, ZCOPY_COMPLETION, _COMPLETION.size):
+                raise KernelFailure(f"malformed RDS completion: {message.control}")
+            count, *slots = _COMPLETION.unpack(data)
+            if not 0 < count <= MAX_COOKIES or any(slots[count:]):
+                raise KernelFailure(f"malformed RDS completion: {count} cookies in {slots}")
+            cookies += slots[:count]
+        for cookie in cookies:
+            if cookie not in self.pending:
+                raise KernelFailure(f"the cookie {cookie:#x} came back, and is not owed")
+            for buffer in self.pending.pop(cookie):
+                buffer.poison()
+        return cookies
+
+
+class RdsFlow:
+    """Two RDS sockets on the TCP transport.
+
+    Within a namespace RDS hands the message itself to the receiver, so an unread one is held.
+    With `remote`, a TCP connection over a veth pair carries it.
+    """
+
+    def __init__(self, trial: Trial, family: Family = "ipv4", *, remote: bool = False) -> None:
+        self._trial = trial
+        self.guest = guest = trial.guest
+        guest.require("RDS", "RDS_TCP", *["IPV6"] * (family == "ipv6"))
+        near = far = guest.initial_namespace
+        if remote:
+            near, far = _linked_namespaces(trial, family)
+        self._device = Device(near, "rds0")
+        stations = (SENDER, PEER) if remote else (LOCALHOST, LOCALHOST)
+        self.address = inet_address(stations[0].address(family), 4000)
+        self.peer_address = inet_address(stations[1].address(family), 4001)
+        self.socket = _bound_socket(near, self.address)
+        self.receiver = _bound_socket(far, self.peer_address)
+        self.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+        self.ledger = CookieLedger()
+        trial.audited(self)
+        # RDS connects at the first send. The answer shows that it is done at both ends.
+        self.socket.send(b"hello", 0, self.peer_address)
+        self.answer(self.received())
+
+    def queue_send(
+        self, buffers: Sequence[Buffer], control: Sequence[ControlMessage], flags: int
+    ) -> Call:
+        header = message_header([(b.address, len(b)) for b in buffers], self.peer_address, control)
+        return self.guest.agent.submit("sendmsg", self.socket.fd, header, flags)
+
+    def send(self, cookie: int, *buffers: Buffer) -> None:
+        size = sum(map(len, buffers))
+        taken = self.queue_send(buffers, [cookie_message(cookie)], MSG_ZEROCOPY).result()
+        if taken != size:
+            raise KernelFailure(f"a send took {taken} of {size} bytes")
+        self.ledger.pending[cookie] = buffers
+        self.guest.timeline.append(f"send {size} bytes, cookie {cookie:#x}")
+
+    def held(self) -> Hold:
+        """Hold the TCP segments of a remote flow."""
+        self.guest.require("NET_SCH_PRIO", "NET_SCH_PLUG")
+        gate = Gate(self._device)
+        self._trial.defer(gate.remove)
+        return Hold(gate, Lane.FIRST, self.guest.timeline)
+
+    def wait_for_delivery(self) -> None:
+        self._next_message(self.receiver, socket.MSG_PEEK)
+
+    def received(self) -> bytes:
+        """Read the peer's next message."""
+        data = self._next_message(self.receiver).data
+        check_unpoisoned(self._trial.memory, data, "the peer")
+        return data
+
+    def answer(self, data: bytes) -> Message:
+        """Send from the peer, and return what the sender then reads."""
+        self.receiver.send(data, 0, self.address)
+        return self._next_message(self.socket)
+
+    def read_batches(self) -> list[list[int]]:
+        """Read the completions that are in."""
+        batches = []
+        while message := self.socket.receive():
+            batches.append(self.ledger.read(message))
+            self.guest.timeline.append(f"cookies {', '.join(map(hex, batches[-1]))}")
+        return batches
+
+    def cookies(self) -> list[int]:
+        """Wait for all cookies that are owed, and return them in order."""
+        found: list[int] = []
+
+        def all_in() -> bool:
+            self.socket.queue_wait(select.POLLIN, 0.05 if self.ledger.pending else 0)
+            found.extend(cookie for batch in self.read_batches() for cookie in batch)
+            return not self.ledger.pending
+
+        self.guest.patience.until(
+            all_in, lambda: f"no completion for cookies {', '.join(map(hex, self.ledger.pending))}"
+        )
+        return found
+
+    def audit(self) -> None:
+        if not self.socket.closed:
+            self.cookies()
+
+    def dispose(self) -> None:
+        self.socket.close()
+        self.receiver.close()
+
+    def _next_message(self, sock: Socket, flags: int = 0) -> Message:
+        """POLLIN alone may mean no more than a congestion update."""
+        found: list[Message] = []
+
+        def arrived() -> bool:
+            sock.queue_wait(select.POLLIN, 0.05)
+            found.extend(filter(None, [sock.receive(1 << 18, flags)]))
+            return bool(found)
+
+        self.guest.patience.until(arrived, "an RDS message did not arrive")
+        return found[0]
+
+
+def _bound_socket(namespace: Namespace, address: bytes) -> Socket:
+    sock = namespace.socket(socket.AF_RDS, socket.SOCK_SEQPACKET)
+    sock.queue_option(SOL_RDS, _SO_RDS_TRANSPORT, _TRANSPORT_TCP)
+    sock.queue_deadline()
+    sock.queue_bind(address)
+    return sock
+
+
+def _linked_namespaces(trial: Trial, family: Family) -> tuple[Namespace, Namespace]:
+    """RDS keeps its connections for as long as their namespace, so it cannot borrow a path."""
+    trial.guest.require("VETH")
+    near, far = (trial.keep(trial.guest.namespace(name)) for name in ("rds-near", "rds-far"))
+
+    def station(own: Station, other: Station) -> list[str]:
+        address = f"{own.ipv4}/24" if family == "ipv4" else f"{own.ipv6}/64 nodad"
+        return [
+            f"ip link set rds0 address {own.mac} up",
+            f"ip address add {address} dev rds0",
+            f"ip neighbor add {other.address(family)} lladdr {other.mac} dev rds0",
+        ]
+
+    near.configure(
+        ["ip link add rds0 type veth peer name rds0 netns rds-far", *station(SENDER, PEER)]
+    )
+    far.configure(station(PEER, SENDER))
+    return near, far

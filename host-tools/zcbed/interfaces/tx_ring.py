@@ -1,0 +1,112 @@
+"""PACKET_TX_RING: frames leave from shared slots, and a slot's status is its completion."""
+
+import mmap
+import socket
+import struct
+
+from zcbed.guest.process import BackgroundCall, Call
+from zcbed.net.hold import Lane
+from zcbed.zerocopy.trial import Trial
+
+ETHERTYPE = 0x88B5
+"""Set aside for experiments."""
+SLOTS = 4
+
+_SOL_PACKET, _PACKET_VERSION, _PACKET_TX_RING = 263, 10, 13
+_TPACKET_V2 = 1
+_STATUSES = {0: "available", 1: "requested", 2: "sending", 4: "wrong format"}
+_DATA_OFFSET, _ETHERNET_HEADER = 32, 14
+
+
+class TxRing:
+    """A ring on the path's sending device, with one page for each slot."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._guest = guest = trial.guest
+        guest.require("PACKET")
+        path, page = trial.path, guest.page_size
+        self._address = struct.pack(
+            "HHi12x", socket.AF_PACKET, socket.htons(ETHERTYPE), path.device.index
+        )
+        macs = (path.peer_station.mac + path.sender_station.mac).replace(":", "")
+        self._header = bytes.fromhex(macs) + struct.pack("!H", ETHERTYPE)
+        self.socket = path.sender.socket(socket.AF_PACKET, socket.SOCK_RAW)
+        self.socket.queue_option(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
+        geometry = struct.pack("4I", page, SLOTS, page, SLOTS)
+        self.socket.queue_option(_SOL_PACKET, _PACKET_TX_RING, geometry)
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        arguments = (None, SLOTS * page, protection, mmap.MAP_SHARED, self.socket.fd, 0)
+        self._slots = guest.agent.call("mmap", *arguments)
+        trial.audited(self)
+
+    def write(self, slot: int, size: int = 1000) -> bytes:
+        """Put a new payload into a slot, whatever its status, and return the whole frame."""
+        frame = self._header + self._trial.memory.generate(size)
+        self._guest.agent.poke(self._slot(slot) + _DATA_OFFSET, frame)
+        self._guest.timeline.append(f"write slot {slot}")
+        return frame
+
+    def request(self, slot: int, size: int = 1000) -> bytes:
+        """Fill a slot and mark it for sending. The kernel takes slots in turn."""
+        frame = self.write(slot, size)
+        self._guest.agent.poke(self._slot(slot), struct.pack("II", 1, len(frame)))
+        return frame
+
+    def queue_flush(self, lane: Lane = Lane.FIRST) -> Call:
+        self.socket.queue_option(socket.SOL_SOCKET, socket.SO_PRIORITY, lane)
+        return self._guest.agent.submit("sendto", *self._send_arguments(socket.MSG_DONTWAIT))
+
+    def send(self, slot: int, lane: Lane = Lane.FIRST) -> bytes:
+        frame = self.request(slot)
+        self.queue_flush(lane).result()
+        return frame
+
+    def start_blocking_flush(self) -> BackgroundCall:
+        return self._guest.agent.start("sendto", *self._send_arguments(0))
+
+    def statuses(self) -> list[str]:
+        page = self._guest.page_size
+        ring = self._guest.agent.peek(self._slots, (SLOTS - 1) * page + 4)
+        codes = (struct.unpack_from("I", ring, slot * page)[0] for slot in range(SLOTS))
+        return [_STATUSES.get(code, hex(code)) for code in codes]
+
+    def status_so_far(self, slot: int) -> str:
+        """A slot's status, once all that is not held has had its effect."""
+        self._trial.path.barrier()
+        return self.statuses()[slot]
+
+    def wait_until_available(self, slot: int) -> None:
+        self._guest.patience.until(
+            lambda: self.statuses()[slot] == "available", f"slot {slot} is never given back"
+        )
+
+    def on_wire(self, count: int) -> list[bytes]:
+        """Wait for so many of the ring's frames on the wire, and return all that are there."""
+        wire = self._trial.path.wire
+        assert wire, "the path has no NIC"
+
+        def frames() -> list[bytes]:
+            return [f.data for f in wire.frames() if f.data[:_ETHERNET_HEADER] == self._header]
+
+        wire.wait(lambda: len(frames()) >= count, "a frame did not reach the wire")
+        return frames()
+
+    def audit(self) -> None:
+        if not self.socket.closed:
+            patience = self._guest.patience
+            patience.until(lambda: "sending" not in self.statuses(), "a slot is never given back")
+            patience.until(lambda: not self.socket.memory().wmem_alloc, "send memory stays charged")
+
+    def close(self) -> None:
+        if not self.socket.closed:
+            self._guest.agent.post("munmap", self._slots, SLOTS * self._guest.page_size)
+            self.socket.close()
+
+    dispose = close
+
+    def _slot(self, slot: int) -> int:
+        return self._slots + slot * self._guest.page_size
+
+    def _send_arguments(self, flags: int) -> tuple[Call | bytes | int | None, ...]:
+        return self.socket.fd, None, 0, flags, self._address, len(self._address)

@@ -1,0 +1,264 @@
+"""Zerocopy sends through io_uring."""
+
+import errno
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, get_args
+
+from zcbed.errors import KernelFailure, MissingFeature
+from zcbed.guest.arguments import timespec
+from zcbed.guest.guest import Guest
+from zcbed.guest.process import Worker
+from zcbed.guest.sockets import ControlMessage, Socket, message_header
+from zcbed.guest.syscalls import call_numbers
+from zcbed.interfaces.memlock import acting_as, locked_pages
+from zcbed.interfaces.uring_ledger import Request, UringLedger
+from zcbed.interfaces.uring_queues import Queues, Sqe
+from zcbed.zerocopy.memory import Buffer
+from zcbed.zerocopy.sender import Payload, Sender
+from zcbed.zerocopy.trial import Trial
+
+Operation = Literal["send", "sendmsg", "fixed"]
+"""SEND_ZC, SENDMSG_ZC, and SEND_ZC from a registered buffer."""
+OPERATIONS: tuple[Operation, ...] = get_args(Operation)
+
+IOSQE_IO_LINK, IOSQE_ASYNC, IOSQE_CQE_SKIP_SUCCESS = 0x4, 0x10, 0x40
+POLL_FIRST, FIXED_BUF, REPORT_USAGE = 0x1, 0x4, 0x8
+_ASYNC_CANCEL, _LINK_TIMEOUT, _SEND_ZC, _SENDMSG_ZC = 14, 15, 47, 48
+
+
+class _Instance(NamedTuple):
+    queues: Queues
+    uid: int
+    own_pages: int
+    """From 6.14 the queues themselves count as locked memory."""
+
+
+# The kernel frees a ring some jiffies after its close, and then interrupts the owner's system
+# call. Waiting for that would double the time of a test, so a ring in good order is used again.
+_idle: weakref.WeakKeyDictionary[Guest, _Instance] = weakref.WeakKeyDictionary()
+
+
+class Ring:
+    """A ring of the agent or of a worker, charged to a user of its own."""
+
+    def __init__(self, trial: Trial, worker: Worker | None = None, setup_flags: int = 0) -> None:
+        self._trial = trial
+        self._guest = guest = trial.guest
+        guest.require("IO_URING")
+        if guest.kernel.version < (6, 1):
+            raise MissingFeature("the kernel lacks io_uring SEND_ZC and SENDMSG_ZC (6.1)")
+        self._worker = worker
+        if worker:
+            self._instance = _Instance(Queues(worker, setup_flags), worker.call("getuid"), 0)
+        else:
+            self._instance = _idle.pop(guest, None) or _new_instance(guest)
+        self.queues = self._instance.queues
+        self.ledger = UringLedger()
+        self._senders: dict[Request, tuple[Sender, bytes]] = {}
+        self._registered: list[Buffer] = []
+        self._closed = self._in_order = False
+        trial.audited(self)
+
+    def prepare(
+        self,
+        target: Sender | Socket,
+        payload: Payload,
+        operation: Operation = "send",
+        msg_flags: int = 0,
+        *,
+        address: bytes | None = None,
+        control: Sequence[ControlMessage] = (),
+        **fields: int,
+    ) -> Request:
+        """Queue a send without submitting it. `fields` overrule those of the SQE."""
+        buffers = self._buffers(payload)
+        sock = target.socket if isinstance(target, Sender) else target
+        sqe = Sqe(_SEND_ZC, ioprio=REPORT_USAGE, fd=int(sock.fd), msg_flags=msg_flags)
+        if operation == "sendmsg":
+            header = message_header([(b.address, len(b)) for b in buffers], address, control)
+            sqe = sqe._replace(opcode=_SENDMSG_ZC, addr=self.queues.place(header), len=1)
+        else:
+            (buffer,) = buffers
+            sqe = sqe._replace(addr=buffer.address, len=len(buffer))
+            sqe = sqe._replace(addr2=self.queues.place(address), addr_len=len(address or b""))
+        sqe = sqe._replace(**fields)
+        if operation == "fixed":
+            index = fields["buf_index"] if "buf_index" in fields else self._index_of(buffers[0])
+            sqe = sqe._replace(ioprio=sqe.ioprio | FIXED_BUF, buf_index=index)
+        request = self.ledger.issue(operation, buffers, bool(sqe.ioprio & REPORT_USAGE))
+        if isinstance(target, Sender):
+            self._senders[request] = target, b"".join(buffer.data for buffer in buffers)
+        return self._push(request, sqe)
+
+    def send(
+        self,
+        target: Sender | Socket,
+        payload: Payload,
+        operation: Operation = "send",
+        msg_flags: int = 0,
+        *,
+        address: bytes | None = None,
+        control: Sequence[ControlMessage] = (),
+        **fields: int,
+    ) -> Request:
+        """Prepare and submit a send. Unless it has to wait, its result is in on return."""
+        request = self.prepare(
+            target, payload, operation, msg_flags, address=address, control=control, **fields
+        )
+        self.submit()
+        return request
+
+    def cancel(self, request: Request) -> None:
+        sqe = Sqe(_ASYNC_CANCEL, addr=request.user_data)
+        cancellation = self._push(self.ledger.issue("cancel"), sqe)
+        if self.results(cancellation, request)[0]:
+            raise KernelFailure(f"cancelling {request} failed with {cancellation.result}")
+
+    def timeout(self, seconds: float) -> Request:
+        """Queue a limit to the wait of the previous request, which must have IOSQE_IO_LINK."""
+        sqe = Sqe(_LINK_TIMEOUT, addr=self.queues.place(timespec(seconds)), len=1)
+        return self._push(self.ledger.issue("timeout"), sqe)
+
+    def register(self, buffer: Buffer, tag: Request | None = None) -> int:
+        """Register a buffer, and return its index. `tag` gets a result when it is released."""
+        index = len(self._registered)
+        self._registered.append(buffer)
+        self.queues.set_buffer(index, buffer.address, len(buffer), tag.user_data if tag else 0)
+        return index
+
+    def submit(self, seconds: float = 0) -> None:
+        """Submit what is prepared, wait up to `seconds` for a CQE, and judge all that are in."""
+        if not self._worker:
+            # An io-wq thread would keep the namespace in which it started alive.
+            self._guest.initial_namespace.enter()
+        entered = self.queues.queue_enter(bool(seconds), seconds)
+        cqes = self.queues.take_completions()
+        if entered.status() != -errno.ETIME:
+            entered.result()
+        for cqe in cqes:
+            request = self.ledger.read(cqe)
+            if request.notified:
+                self._guest.timeline.append(f"{request}: notified{', copied' * request.copied}")
+                continue
+            self._guest.timeline.append(f"{request}: {request.result}{', F_MORE' * request.more}")
+            sender, data = self._senders.pop(request, (None, b""))
+            if sender and cqe.res >= 0:
+                sender.sent.append(data[: cqe.res])
+
+    def results(self, *requests: Request) -> list[int | str | None]:
+        """Wait for the first CQE of each request."""
+        self._wait(lambda: [r for r in requests if r.result is None])
+        return [request.result for request in requests]
+
+    def finish(self, *requests: Request) -> list[Request]:
+        """Wait for every CQE of the requests, by default of all, and return them."""
+        awaited = list(requests or self.ledger.requests.values())
+        self._wait(lambda: [request for request in awaited if not request.finished])
+        return awaited
+
+    def sleep_for(self, count: int) -> Callable[[], bool]:
+        """Put the worker to sleep until `count` CQEs are in. The result waits for it to wake."""
+        assert self._worker, "the agent must stay awake"
+        patience, state = self._guest.patience, f"/proc/{self._worker.pid}/syscall"
+        sleep = self.queues.queue_enter(count, patience.hang_seconds / 2)
+        number = str(call_numbers()["io_uring_enter"])
+        patience.until(
+            lambda: self._guest.read(state).split()[0] == number, "io_uring_enter does not wait"
+        )
+        return lambda: self._guest.agent.channel.arrived(sleep.tag, patience.seconds)
+
+    def notified_so_far(self) -> list[Request]:
+        """All notified requests, in order, once all that is not held has had its effect."""
+        self._trial.path.barrier()
+        self.submit()
+        return list(self.ledger.notified)
+
+    def locked_pages(self, guess: int = 0) -> int:
+        """What sends and registered buffers hold of the user's limit. This lifts the limit."""
+        _, uid, own = self._instance
+        return locked_pages(self._guest, uid, own + guess) - own
+
+    def allow_locked_pages(self, pages: int) -> None:
+        size = (self._instance.own_pages + pages) * self._guest.page_size
+        self._guest.limit_locked_memory(size, self._worker)
+
+    def close(self) -> None:
+        """Close the ring. What it was still owed is nobody's to read."""
+        self._closed = True
+        self.queues.close()
+        self._guest.timeline.append("close the ring")
+
+    def audit(self) -> None:
+        """Check that every CQE comes, and that the user ends up charged with nothing."""
+        patience = self._guest.patience
+        if self._worker and not self._worker.alive:
+            return
+        if self._closed:
+            if not self.queues.gone(patience.seconds):
+                raise patience.expired("a closed ring is never freed")
+            patience.until(
+                lambda: not locked_pages(self._guest, self._instance.uid),
+                "locked memory stays charged for a closed ring",
+            )
+            return
+        self.finish()
+        if self.queues.has_buffers:
+            self.queues.unregister_buffers().finish()
+        self.submit()
+        if not self._worker:
+            patience.until(
+                lambda: not self.locked_pages(),
+                lambda: f"the ring's user stays charged with {self.locked_pages()} pages",
+            )
+        self._in_order = True
+
+    def dispose(self) -> None:
+        if self._worker or self.queues.process.channel.lost:
+            return
+        if self._in_order and self._guest not in _idle:
+            _idle[self._guest] = self._instance
+            return
+        if not self._closed:
+            self.close()
+        self.queues.gone(self._guest.patience.seconds)
+
+    def _push(self, request: Request, sqe: Sqe) -> Request:
+        self.queues.push(sqe._replace(user_data=request.user_data))
+        size = f" {sum(map(len, request.buffers))} bytes" * bool(request.buffers)
+        self._guest.timeline.append(f"submit {request}{size}")
+        return request
+
+    def _wait(self, owed: Callable[[], list[Request]]) -> None:
+        def all_in() -> bool:
+            if owed():
+                # A short wait, so that a missing wake-up fails its own test and no other.
+                self.submit(0.05)
+            return not owed()
+
+        def failure() -> str:
+            first = owed()[0]
+            return f"no {'result' if first.result is None else 'notification'} for {first}"
+
+        self._guest.patience.until(all_in, failure)
+
+    def _buffers(self, payload: Payload) -> Sequence[Buffer]:
+        if isinstance(payload, bytes | int):
+            return [self._trial.memory.buffer(payload, process=self._worker)]
+        buffers = [payload] if isinstance(payload, Buffer) else payload
+        for buffer in buffers:
+            buffer.restore()
+        return buffers
+
+    def _index_of(self, buffer: Buffer) -> int:
+        for index, registered in enumerate(self._registered):
+            if registered.overlaps(buffer):
+                return index
+        return self.register(buffer)
+
+
+def _new_instance(guest: Guest) -> _Instance:
+    uid = guest.new_uid()
+    with acting_as(guest, uid):
+        queues = Queues(guest.agent)
+    return _Instance(queues, uid, locked_pages(guest, uid))

@@ -1,0 +1,93 @@
+"""The account of a ring: a notification is owed exactly when a send's first CQE has F_MORE."""
+
+import errno
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from zcbed.errors import KernelFailure
+from zcbed.interfaces.uring_queues import Cqe
+from zcbed.zerocopy.memory import Buffer
+
+F_MORE, F_NOTIF = 0x2, 0x8
+USAGE_COPIED = -(1 << 31)
+_ERRORS = errno.errorcode | {errno.EOPNOTSUPP: "EOPNOTSUPP"}
+
+
+@dataclass(eq=False)
+class Request:
+    name: str
+    user_data: int
+    buffers: Sequence[Buffer] = field(default=(), repr=False)
+    """Empty unless this is a zerocopy send. The result cuts them down to what was taken."""
+    reports_usage: bool = field(default=False, repr=False)
+    result: int | str | None = None
+    """A count or the name of an errno, once the first CQE is in."""
+    more: bool = False
+    notified: bool = False
+    copied: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} #{self.user_data}"
+
+    @property
+    def finished(self) -> bool:
+        return self.result is not None and self.more == self.notified
+
+
+class UringLedger:
+    def __init__(self) -> None:
+        self.requests: dict[int, Request] = {}
+        self.notified: list[Request] = []
+        """In the order of the notifications."""
+
+    def issue(self, name: str, buffers: Sequence[Buffer] = (), reports: bool = False) -> Request:
+        request = Request(name, len(self.requests) + 1, buffers, reports)
+        self.requests[request.user_data] = request
+        return request
+
+    def unfinished(self) -> list[Request]:
+        return [request for request in self.requests.values() if not request.finished]
+
+    def read(self, cqe: Cqe) -> Request:
+        """Judge a CQE, and return the request that it is about."""
+        request = self.requests.get(cqe.user_data)
+        if request is None:
+            raise KernelFailure(f"a CQE for no request: {cqe}")
+        if cqe.flags not in ((0, F_MORE, F_NOTIF) if request.buffers else (0,)):
+            raise KernelFailure(f"{request} has a CQE with flags {cqe.flags:#x}")
+        if cqe.flags == F_NOTIF:
+            self._enter_notification(request, cqe)
+        else:
+            self._enter_result(request, cqe)
+        return request
+
+    def _enter_result(self, request: Request, cqe: Cqe) -> None:
+        if request.result is not None:
+            raise KernelFailure(f"{request} has a second result")
+        if request.buffers and cqe.res >= 0 and not cqe.flags:
+            raise KernelFailure(f"{request} succeeded without F_MORE")
+        if request.buffers and cqe.res > sum(map(len, request.buffers)):
+            raise KernelFailure(f"{request} took {cqe.res} bytes, more than it was given")
+        request.result = _ERRORS.get(-cqe.res, cqe.res)
+        request.more = bool(cqe.flags)
+        left, taken = max(cqe.res, 0), []
+        for buffer in request.buffers:
+            taken.append(buffer[:left])
+            left -= len(taken[-1])
+        request.buffers = taken
+
+    def _enter_notification(self, request: Request, cqe: Cqe) -> None:
+        for wrong, what in (
+            (request.result is None, "before its result"),
+            (not request.more, "although its result lacks F_MORE"),
+            (request.notified, "twice"),
+            (cqe.res not in (0, USAGE_COPIED * request.reports_usage), f"with res {cqe.res:#x}"),
+        ):
+            if wrong:
+                raise KernelFailure(f"{request} is notified {what}")
+        request.notified, request.copied = True, bool(cqe.res)
+        self.notified.append(request)
+        in_use = [buffer for other in self.unfinished() for buffer in other.buffers]
+        for buffer in request.buffers:
+            if not any(map(buffer.overlaps, in_use)):
+                buffer.poison()

@@ -1,0 +1,87 @@
+"""MSG_ZEROCOPY over the vsock loopback transport, where an unread packet is a held one."""
+
+import socket
+import struct
+
+from zcbed.errors import MissingFeature
+from zcbed.guest.arguments import Out, Struct
+from zcbed.guest.sockets import Socket
+from zcbed.zerocopy.flow import check_unpoisoned
+from zcbed.zerocopy.ledger import Completion
+from zcbed.zerocopy.sender import Sender
+from zcbed.zerocopy.trial import Trial
+
+PACKET_SIZE = 64 << 10
+"""The most that the transport puts into one packet."""
+DEFAULT_CREDIT = 256 << 10
+
+_CID_LOCAL, _PORT_ANY = 1, 0xFFFFFFFF
+_BUFFER_SIZE, _CONNECT_TIMEOUT = 0, 6
+
+
+class VsockFlow(Sender):
+    """A connected pair. The receiver reads nothing until the test asks."""
+
+    def __init__(
+        self,
+        trial: Trial,
+        kind: int = socket.SOCK_STREAM,
+        *,
+        credit: int = DEFAULT_CREDIT,
+        opt_in: bool = True,
+        from_accepted: bool = False,
+    ) -> None:
+        trial.guest.require("VSOCKETS", "VSOCKETS_LOOPBACK")
+        if trial.guest.kernel.version < (6, 7):
+            raise MissingFeature("the kernel lacks MSG_ZEROCOPY on vsock (6.7)")
+        ends = _connected_pair(trial, kind, credit)
+        sender, self.receiver = reversed(ends) if from_accepted else ends
+        super().__init__(trial.guest, trial.memory, sender, socket.AF_VSOCK, opt_in)
+        self._read = 0
+        trial.audited(self)
+
+    def barrier(self) -> None:
+        """Return once all that was sent is queued at the receiver. One queue carries both ways."""
+        self.receiver.send(b".")
+        self.socket.next_message()
+
+    def completed_so_far(self) -> list[Completion]:
+        self.barrier()
+        return self.read_completions()
+
+    def received(self, size: int | None = None) -> bytes:
+        """Read `size` bytes, by default all that were sent and not read."""
+        size = sum(map(len, self.sent)) - self._read if size is None else size
+        data = b""
+        while len(data) < size and (more := self.receiver.next_message(size - len(data)).data):
+            data += more
+        self._read += len(data)
+        self.guest.timeline.append(f"the peer reads {len(data)} bytes")
+        check_unpoisoned(self.memory, data, "the peer")
+        return data
+
+    def audit(self) -> None:
+        if not self.receiver.closed:
+            self.received()
+        super().audit()
+
+    def dispose(self) -> None:
+        self.socket.close()
+        self.receiver.close()
+
+
+def _connected_pair(trial: Trial, kind: int, credit: int) -> tuple[Socket, Socket]:
+    namespace, patience = trial.guest.initial_namespace, trial.guest.patience
+    client = namespace.socket(socket.AF_VSOCK, kind)
+    with namespace.socket(socket.AF_VSOCK, kind) as listener:
+        for sock in (listener, client):
+            sock.queue_option(socket.AF_VSOCK, _BUFFER_SIZE, struct.pack("Q", credit))
+            sock.queue_deadline()
+        timeout = struct.pack("qq", int(patience.hang_seconds / 2) + 1, 0)
+        client.queue_option(socket.AF_VSOCK, _CONNECT_TIMEOUT, timeout)
+        listener.queue_bind(struct.pack("H2xII4x", socket.AF_VSOCK, _PORT_ANY, _CID_LOCAL))
+        listener.queue_listen()
+        address = Out(16)
+        listener.process.call("getsockname", listener.fd, address, Struct("i", address.size))
+        client.queue_connect(address.data)
+        return client, listener.queue_accept()

@@ -1,0 +1,1 @@
+"""The TOCTTOU and tcpdump scenarios, for `zcbed repro` and for the suite alike."""

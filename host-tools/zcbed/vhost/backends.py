@@ -1,0 +1,86 @@
+"""The sockets that vhost-net can send to: a tap, a macvtap, or a packet socket."""
+
+import enum
+import os
+import stat
+import struct
+from dataclasses import dataclass
+
+from zcbed.guest.namespace import Namespace
+from zcbed.guest.process import AT_FDCWD
+from zcbed.net.device import Device
+
+UNLIMITED = 2**31 - 1
+"""The send buffer that QEMU sets by default, and the only one with which vhost batches."""
+
+_TUNSETIFF, _TUNSETOFFLOAD, _TUNSETTXFILTER = 0x400454CA, 0x400454D0, 0x400454D1
+_TUNSETSNDBUF, _TUNSETVNETHDRSZ = 0x400454D4, 0x400454D8
+_IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
+_CHECKSUM_AND_TSO = 0x7
+
+
+class TapMode(enum.IntEnum):
+    PLAIN = 0
+    NAPI = 0x10
+    NAPI_FRAGS = 0x30
+
+
+@dataclass
+class Backend:
+    device: Device
+    fd: int
+    header_size: int
+    """Of the virtio header that the backend takes. With 0, vhost has to strip it."""
+    open: bool = True
+
+    def set_send_buffer(self, size: int) -> None:
+        self._control(_TUNSETSNDBUF, struct.pack("i", size))
+
+    def accept_offloads(self) -> None:
+        self._control(_TUNSETOFFLOAD, _CHECKSUM_AND_TSO)
+
+    def drop_egress(self, drop: bool) -> None:
+        """Have a tap refuse what the kernel sends to it, with a filter for an unused address."""
+        self._control(_TUNSETTXFILTER, struct.pack("HH6s", 0, drop, b"\x02"))
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self.device.namespace.agent.post("close", self.fd)
+
+    def _control(self, request: int, argument: bytes | int) -> None:
+        self.device.namespace.agent.post("ioctl", self.fd, request, argument)
+
+
+def open_tap(
+    namespace: Namespace, name: str, header_size: int = 12, mode: TapMode = TapMode.PLAIN
+) -> Backend:
+    """Make a tap that lasts as long as its file."""
+    return _attach(Device(namespace, name), "/dev/net/tun", header_size, mode)
+
+
+def open_macvtap(device: Device, header_size: int = 12) -> Backend:
+    # The nodes in /dev are named by interface index, which namespaces share.
+    agent, node = device.namespace.agent, "/tmp/macvtap"
+    number = agent.read_file(f"{device.sysfs}/macvtap/tap{device.index}/dev")
+    agent.post("mknodat", AT_FDCWD, node, stat.S_IFCHR | 0o600, _device_number(number))
+    backend = _attach(device, node, header_size, TapMode.PLAIN)
+    agent.post("unlinkat", AT_FDCWD, node, 0)
+    return backend
+
+
+def _device_number(text: str) -> int:
+    major, minor = map(int, text.split(":"))
+    return os.makedev(major, minor)
+
+
+def _attach(device: Device, node: str, header_size: int, mode: TapMode) -> Backend:
+    agent = device.namespace.enter()
+    file = agent.open(node, os.O_RDWR | os.O_NONBLOCK)
+    flags = _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR * bool(header_size) | mode
+    agent.post("ioctl", file, _TUNSETIFF, struct.pack("16sH22x", device.name.encode(), flags))
+    if header_size:
+        agent.post("ioctl", file, _TUNSETVNETHDRSZ, struct.pack("i", header_size))
+    backend = Backend(device, int(file), header_size)
+    backend.set_send_buffer(UNLIMITED)
+    return backend

@@ -1,0 +1,67 @@
+"""An open /dev/vhost-net."""
+
+import os
+import struct
+
+from zcbed.guest.arguments import Out
+from zcbed.guest.process import BackgroundCall, Call, Process
+
+F_VIRTIO_NET_HDR, F_INDIRECT_DESC, F_EVENT_IDX, F_VERSION_1 = (1 << n for n in (27, 28, 29, 32))
+
+SET_OWNER, RESET_OWNER = 0xAF01, 0xAF02
+SET_FEATURES, SET_MEM_TABLE = 0x4008AF00, 0x4008AF03
+SET_VRING_NUM, SET_VRING_ADDR, SET_VRING_BASE = 0x4008AF10, 0x4028AF11, 0x4008AF12
+SET_VRING_KICK, SET_VRING_CALL, SET_VRING_ERR = 0x4008AF20, 0x4008AF21, 0x4008AF22
+SET_VRING_BUSYLOOP_TIMEOUT, SET_BACKEND = 0x4008AF23, 0x4008AF30
+RX_QUEUE, TX_QUEUE = 0, 1
+
+
+def for_queue(value: int, queue: int = TX_QUEUE) -> bytes:
+    """struct vhost_vring_state, or vhost_vring_file."""
+    return struct.pack("Ii", queue, value)
+
+
+class VhostDevice:
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self._file = process.open("/dev/vhost-net", os.O_RDWR)
+        flags = os.EFD_NONBLOCK | os.EFD_CLOEXEC
+        events = [process.post("eventfd2", 0, flags) for _ in range(4)]
+        self.kick, self.call, self.error, self._unused = self._events = list(map(int, events))
+        self.open = True
+        self.waiting: BackgroundCall | None = None
+        """The last call that may wait for held frames, with the device locked."""
+
+    @property
+    def locked(self) -> bool:
+        return self.waiting is not None and not self.waiting.done()
+
+    def control(self, request: int, argument: bytes | None = None) -> None:
+        """Queue an ioctl."""
+        self.process.post("ioctl", self._file, request, argument).name = f"ioctl {request:#x}"
+
+    def start(self, request: int, argument: bytes | None = None) -> BackgroundCall:
+        self.waiting = self.process.start("ioctl", self._file, request, argument)
+        return self.waiting
+
+    def queue_flush(self) -> None:
+        """Wait until the worker has done what it was woken for, without waking it for more.
+
+        Unbinding a kick does that. The receive queue has no other use here.
+        """
+        self.control(SET_VRING_KICK, for_queue(self._unused, RX_QUEUE))
+        self.control(SET_VRING_KICK, for_queue(-1, RX_QUEUE))
+
+    def queue_kick(self) -> None:
+        self.process.post("write", self.kick, struct.pack("Q", 1), 8)
+
+    def queue_read(self, event: int) -> Call:
+        """The call's status is positive if the event was signalled since the last read."""
+        return self.process.submit("read", event, Out(8), 8)
+
+    def close(self) -> BackgroundCall:
+        self.open = False
+        for event in self._events:
+            self.process.post("close", event)
+        self.waiting = self.process.start("close", self._file)
+        return self.waiting

@@ -1,0 +1,55 @@
+"""Changes to a device that are too frequent to start `ip` for, or that `ip` needs a file for."""
+
+import socket
+import struct
+
+from zcbed.guest import netlink
+from zcbed.guest.arguments import Pointer, Struct
+from zcbed.guest.process import GuestError
+from zcbed.net.device import Device
+
+XDP_DROP, XDP_PASS = 1, 2
+
+_RTM_NEWLINK, _RTM_DELLINK = 16, 17
+_IFF_UP = 1
+_IFLA_MASTER, _IFLA_XDP, _IFLA_XDP_FD, _NLA_F_NESTED = 10, 43, 1, 0x8000
+_BPF_PROG_LOAD, _BPF_PROG_TYPE_XDP = 5, 6
+_BPF_MOVE_TO_R0, _BPF_EXIT = 0xB7, 0x95
+
+
+def exists(device: Device) -> bool:
+    try:
+        return device.index > 0
+    except GuestError:
+        return False
+
+
+def set_up(device: Device, up: bool) -> None:
+    _request(device, _RTM_NEWLINK, flags=_IFF_UP * up, changed=_IFF_UP)
+
+
+def enslave(device: Device, master: Device) -> None:
+    _request(device, _RTM_NEWLINK, netlink.attribute(_IFLA_MASTER, struct.pack("I", master.index)))
+
+
+def delete(device: Device) -> None:
+    _request(device, _RTM_DELLINK)
+
+
+def attach_xdp(device: Device, verdict: int) -> None:
+    """Attach a program that gives every frame the same verdict."""
+    agent = device.namespace.agent
+    code = struct.pack("BBhiBBhi", _BPF_MOVE_TO_R0, 0, 0, verdict, _BPF_EXIT, 0, 0, 0)
+    load = Struct("IIPP", _BPF_PROG_TYPE_XDP, 2, Pointer(code), Pointer("GPL"))
+    program = agent.call("bpf", _BPF_PROG_LOAD, load, load.size)
+    descriptor = netlink.attribute(_IFLA_XDP_FD, struct.pack("i", program))
+    _request(device, _RTM_NEWLINK, netlink.attribute(_IFLA_XDP | _NLA_F_NESTED, descriptor))
+    agent.post("close", program)
+
+
+def _request(
+    device: Device, kind: int, attributes: bytes = b"", flags: int = 0, changed: int = 0
+) -> None:
+    link = struct.pack("BxHiII", socket.AF_UNSPEC, 0, device.index, flags, changed)
+    with device.namespace.socket(socket.AF_NETLINK, socket.SOCK_RAW) as sock:
+        netlink.request(sock, kind, link + attributes)
