@@ -6,8 +6,8 @@ from socket import AF_INET, AF_INET6, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM, SOL_SOC
 
 import pytest
 
-from zcbed.guest.sockets import Socket, inet_address
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, GuestError, ids, on
+from zcbed.guest.sockets import inet_address
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids, on
 from zcbed.zerocopy.abi import SO_ZEROCOPY, TCP_ULP
 from zcbed.zerocopy.sender import Sender
 
@@ -54,7 +54,9 @@ def test_option_is_a_boolean(new_flow):
 
 
 @on("virtio", "loopback")
-@pytest.mark.parametrize(("opt_in", "flags"), [(0, MSG_ZEROCOPY), (1, PLAIN)], ids=["flag", "option"])
+@pytest.mark.parametrize(
+    ("opt_in", "flags"), [(0, MSG_ZEROCOPY), (1, PLAIN)], ids=["flag", "option"]
+)
 def test_flag_or_option_alone_is_a_plain_send(new_flow, opt_in, flags):
     """Without both the option and the flag, a send copies, uses no id and reports nothing."""
     flow = new_flow(opt_in=bool(opt_in))
@@ -106,7 +108,9 @@ def test_accepted_socket_starts_afresh(flow, trial, inherited):
     path, domain = flow.path, flow.socket.option(SOL_SOCKET, socket.SO_DOMAIN)
     client = trial.keep(path.peer.socket(domain, SOCK_STREAM))
     client.queue_connect(inet_address(path.sender_station.address(flow.family), flow.port))
-    accepted = Sender(flow.guest, flow.memory, trial.keep(flow.socket.queue_accept()), domain, False)
+    accepted = Sender(
+        flow.guest, flow.memory, trial.keep(flow.socket.queue_accept()), domain, False
+    )
     assert accepted.socket.option(SOL_SOCKET, SO_ZEROCOPY) == inherited
     accepted.opted_in = inherited
     accepted.send(1000)

@@ -17,7 +17,10 @@ CLIENT, SERVER, WITHOUT_COOKIE, ON_EVERY_LISTENER = 0x1, 0x2, 0x200, 0x400
 ENDINGS = {
     "reset": (lambda peer: peer.reset(), "ECONNRESET"),
     "disconnect": (lambda peer: peer.disconnect(), "ECONNRESET"),
-    "destroy": (lambda peer: destroy_socket(peer.guest, peer.path.sender, peer.socket), "ECONNABORTED"),
+    "destroy": (
+        lambda peer: destroy_socket(peer.guest, peer.path.sender, peer.socket),
+        "ECONNABORTED",
+    ),
 }
 
 

@@ -31,7 +31,7 @@ _BOOT_ARGUMENTS = (
     *("mitigations=off", "cryptomgr.notests", "norandmaps", "rcupdate.rcu_expedited=1"),
     *("audit=0", "lsm=capability", "init_on_alloc=0"),
     # A busy host must not look like broken timer hardware.
-    *("no_timer_check", "tsc=reliable", "nowatchdog"),
+    *("no_timer_check", "tsc=reliable", "nowatchdog=1"),
 )
 _KVM_DEADLINE = 20.0
 

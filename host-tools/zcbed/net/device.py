@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from zcbed.errors import MissingFeature
 from zcbed.guest import netlink
-from zcbed.guest.guest import Guest
 from zcbed.guest.arguments import Pointer, Struct
+from zcbed.guest.guest import Guest
 from zcbed.guest.namespace import Namespace
 
 _SIOCGIFINDEX, _SIOCETHTOOL = 0x8933, 0x8946

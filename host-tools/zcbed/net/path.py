@@ -14,7 +14,15 @@ from zcbed.guest.process import GuestError
 from zcbed.guest.sockets import Socket, inet_address
 from zcbed.machine.fabric import Nic
 from zcbed.net import nic as nics
-from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, HASTY_PEER, SCRIPTED_PEER, SENDER, Station
+from zcbed.net.addresses import (
+    ADDRESS_FAMILIES,
+    HASTY_PEER,
+    LOCALHOST,
+    PEER,
+    SCRIPTED_PEER,
+    SENDER,
+    Station,
+)
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
 from zcbed.net.topology import FAMILIES, Family, Topology

@@ -16,7 +16,9 @@ from zcbed.report.model import RESULTS_FILE, Run, load_run
 
 def _results_json(run: Run) -> str:
     # Unlike pydantic, `json` can write the surrogates that stand for a file name's odd bytes.
-    return json.dumps(run.model_dump(exclude_none=True), indent=1, default=datetime.isoformat) + "\n"
+    return (
+        json.dumps(run.model_dump(exclude_none=True), indent=1, default=datetime.isoformat) + "\n"
+    )
 
 
 _WRITERS = {RESULTS_FILE: _results_json, "junit.xml": junit_xml, "results.ktap": ktap}

@@ -84,7 +84,9 @@ class ScriptedFlow(Sender):
         size = min(count, _BATCH)
         data, process = self.buffer(size), self.socket.process
         vectors = self.buffer(b"".join(struct.pack("PN", data.address + i, 1) for i in range(size)))
-        headers = (struct.pack(MMSGHDR, 0, 0, vectors.address + 16 * i, 1, 0, 0, 0, 0) for i in range(size))
+        headers = (
+            struct.pack(MMSGHDR, 0, 0, vectors.address + 16 * i, 1, 0, 0, 0, 0) for i in range(size)
+        )
         messages = self.buffer(b"".join(headers))
         flags = MSG_ZEROCOPY | socket.MSG_DONTWAIT
         for done in range(0, count, size):

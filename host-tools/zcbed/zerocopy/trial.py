@@ -4,8 +4,8 @@ import contextlib
 import errno
 import socket
 from collections.abc import Callable
-from typing import Protocol as Interface
 from typing import Any, Self, TypeVar
+from typing import Protocol as Interface
 
 from zcbed.errors import ZcbedError
 from zcbed.guest.guest import LOCKED_MEMORY_LIMIT, Guest
@@ -155,7 +155,10 @@ class Trial:
 
     def _locked_pages(self) -> int:
         """Search for the lowest limit that leaves room for a send."""
-        low, high = -_SMALLEST_CHARGE, LOCKED_MEMORY_LIMIT // self.guest.page_size - _SMALLEST_CHARGE
+        low, high = (
+            -_SMALLEST_CHARGE,
+            LOCKED_MEMORY_LIMIT // self.guest.page_size - _SMALLEST_CHARGE,
+        )
         while low < high:
             middle = (low + high) // 2
             fits = self._sends_under(middle + _SMALLEST_CHARGE) == [1]
