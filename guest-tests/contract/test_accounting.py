@@ -8,6 +8,7 @@ from zcbed.guest.counters import slab_objects
 from zcbed.guest.sockets import inet_address
 from zcbed.testing import MSG_ZEROCOPY, PLAIN, on
 from zcbed.zerocopy.abi import SO_ZEROCOPY
+from zcbed.zerocopy.scripted import MSS, OPEN_WINDOW
 
 # Each CPU keeps up to this many pages of TCP's count to itself, either way.
 CPU_BATCH = 1 << 20
@@ -40,7 +41,10 @@ def test_tcp_memory_returns_to_its_start(trial, cell, shape, ending):
         steps = [(0, start + MSS + 128) for start in range(0, ROUNDS * size, size)]
         peer.acknowledge_each(steps)
     elif ending == "trimmed":
-        peer.acknowledge_each([(0, OPEN_WINDOW)])
+        # An ACK that ends inside each packet in turn, a few at a time as the window lets them out.
+        peer.acknowledge(0, window=OPEN_WINDOW)
+        while ends := range(peer.acknowledged + size - 1, peer.transmitted(), size):
+            peer.acknowledge_each([(end, OPEN_WINDOW) for end in ends])
     peer.disconnect()
     peer.completions()
     assert abs(namespace.tcp_memory() - before) * page < 2 * CPU_BATCH

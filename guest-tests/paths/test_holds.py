@@ -19,6 +19,7 @@ def test_completion_waits_for_the_packet_and_wakes_poll(flow):
             assert flow.completed_so_far() == []
         poll = flow.guest.agent.start("ppoll", watched, 1, None, None, 0)
         assert poll.blocks() != flow.expected().completes_early
+    flow.path.nudge()
     assert poll.finish() == 1
     assert watched.values[2] == select.POLLERR
     assert flow.completions() == [Completion(0, 0, flow.expected().copied)]

@@ -16,6 +16,7 @@ def test_unread_notifications_merge(flow):
     for _ in range(5):
         flow.send(1000)
         flow.wait_until_idle()
+    flow.path.barrier()
     assert flow.completions() == [Completion(0, 4, flow.expected().copied)]
 
 

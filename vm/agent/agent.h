@@ -42,6 +42,8 @@ long native_spawn(const long *args);
 long native_fill(const long *args);
 long native_unmap(const long *args);
 long native_flood(const long *args);
+long native_relay(const long *args);
+long native_accept_queued(const long *args);
 
 /* Finish the boot, and return the port to the host. */
 int open_host_port(void);

@@ -25,6 +25,7 @@ from zcbed.net.addresses import (
 )
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
+from zcbed.net.relay import accepting_queue, relayed_taps
 from zcbed.net.topology import FAMILIES, Family, Topology
 from zcbed.net.wire import Wire
 
@@ -139,6 +140,7 @@ class Path:
         """Without napi_tx, virtio-net frees what it has sent only when it next sends."""
         settings = self.topology.file.nic
         if settings and settings.napi_tx is False:
+            self.barrier()  # The device has used every earlier buffer.
             self.barrier()
 
     def remove_holds(self) -> None:
@@ -173,6 +175,11 @@ class Path:
                 self._teardown.callback(nics.unbind, guest, nic)
             moves = [f"eth0 netns {file.nic.namespace}", "eth1 netns peer name eth0"]
             guest.initial_namespace.configure(f"ip link set {move}" for move in moves)
+
+        if file.relay == "tun":
+            self._teardown.enter_context(relayed_taps(guest, self.sender, self.peer))
+        elif file.relay == "nfqueue":
+            self._teardown.enter_context(accepting_queue(guest, self.sender))
 
         own = [] if loopback else self._station(file.sender.device, SENDER, *_NEIGHBOURS)
         self.sender.configure(["ip link set lo up mtu 1500", *file.sender.setup, *own])

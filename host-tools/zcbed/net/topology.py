@@ -127,6 +127,7 @@ class TopologyFile(Table):
     needs: _Options = ()
     loads: _Options = ()
     encrypted: bool = False
+    relay: Annotated[Literal["tun", "nfqueue"] | None, AnyCase] = None
     nic: NicSettings | None = None
     sender: Host = Host()
     router: Router | None = None
@@ -144,6 +145,8 @@ class TopologyFile(Table):
                 )
         if self.nic and self.nic.namespace == "router" and not self.router:
             raise ValueError("the NIC is in the router's namespace, but there is no [router]")
+        if self.relay == "tun" and self.nic:
+            raise ValueError("`relay = 'tun'` makes eth0 a tap, so there can be no [nic]")
         if self.encrypted and not self.nic:
             raise ValueError("`encrypted` is checked on the wire, which needs a [nic]")
         return self

@@ -63,7 +63,11 @@ class Wire:
 
     def segments(self, protocol: str, source_port: int) -> Iterator[Any]:
         """The TCP or UDP layer of each packet from a port, from inside a tunnel too."""
-        for packet in self.packets():
+        from scapy.layers.inet import defragment
+
+        packets = self.packets()
+        fragmented = any("IP" in packet and packet["IP"].frag for packet in packets)
+        for packet in defragment(packets) if fragmented else packets:
             for layer in packet.iterpayloads():
                 if layer.name == protocol.upper() and layer.sport == source_port:
                     yield layer

@@ -168,6 +168,7 @@ class Sender:
             return True
 
         self.guest.patience.until(idle, lambda: f"send memory stays charged: {latest[-1]}")
+        self._nudge()
         return latest[-1]
 
     def cork(self, corked: bool) -> None:
