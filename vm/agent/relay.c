@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* The user-space half of the paths that have one. Each loop ends when its stop fd is readable. */
+#include <endian.h>
 #include <errno.h>
 #include <linux/netfilter.h>
 #include <linux/netfilter/nfnetlink_queue.h>
 #include <linux/netlink.h>
-#include <netinet/in.h>
 #include <poll.h>
 #include <stdbool.h>
 #include <unistd.h>
@@ -52,7 +52,7 @@ long native_accept_queued(const long *args)
 			.nlmsg_flags = NLM_F_REQUEST,
 		},
 		.attribute = { NLA_HDRLEN + sizeof(verdict.body), NFQA_VERDICT_HDR },
-		.body.verdict = htonl(NF_ACCEPT),
+		.body.verdict = htobe32(NF_ACCEPT),
 	};
 	struct {
 		struct nlmsghdr netlink;
