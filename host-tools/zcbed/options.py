@@ -114,6 +114,8 @@ class SuiteOptions:
     def __post_init__(self) -> None:
         if any(text.count('"') % 2 for text in self.append):
             raise ZcbedError(f"--append has an unclosed quote: {shlex.join(self.append)}")
+        if "--" in " ".join(self.append).split():
+            raise ZcbedError("--append takes arguments for the kernel; those after -- are init's")
 
     @classmethod
     def parsed(cls, args: argparse.Namespace) -> "SuiteOptions":

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -127,6 +128,8 @@ class Boot:
             what = f"the guest could not be set up: {error}"
         self._qemu.wait_for_exit(1)
         console = self._qemu.console
+        if re.search(r"Kernel panic .*Too many boot", console):
+            raise ZcbedError("--append has too many arguments that this kernel does not know")
         if "Kernel panic" in console:
             before = last_lines(console[: console.index("Kernel panic")].rpartition("\n")[0], 5)
             splat = find_splat(console) or ""

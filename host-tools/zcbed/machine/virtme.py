@@ -5,6 +5,7 @@ killed, and its exit status says nothing about the guest.
 """
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -47,15 +48,11 @@ def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> l
             command += [option] if value is None else [option, value]
 
     unpacked = root / UNPACKED_IMAGE
-    own_arguments, separator, init_arguments = options["-append"].partition(" -- ")
-    command_line = " ".join([own_arguments, *boot_arguments]) + separator + init_arguments
-    if len(command_line.encode()) > _COMMAND_LINE_LIMIT:
-        raise ZcbedError(f"the kernel command line would exceed {_COMMAND_LINE_LIMIT} bytes")
     return [
         *command,
         *("-kernel", str(unpacked) if unpacked.exists() else options["-kernel"]),
         *("-initrd", str(entry / "initramfs")),
-        *("-append", command_line),
+        *("-append", _command_line(options["-append"], boot_arguments)),
         *export_read_only(root, ROOT_TAG),
     ]
 
@@ -64,6 +61,17 @@ def export_read_only(directory: Path, tag: str) -> list[str]:
     path = str(directory).replace(",", ",,")
     access = "security_model=none,readonly=on,multidevs=remap"
     return ["-virtfs", f"local,path={path},mount_tag={tag},{access}"]
+
+
+def _command_line(virtmes: str, boot_arguments: Sequence[str]) -> str:
+    for_kernel, _, for_init = virtmes.partition(" -- ")
+    words = " ".join([for_kernel, *boot_arguments]).split()
+    # The kernel hands words that it does not know to init, unless an init= comes after them.
+    init = [word for word in words if word.startswith("init=")][-1]
+    line = " ".join([*words, init, "--", for_init])
+    if len(os.fsencode(line)) > _COMMAND_LINE_LIMIT:
+        raise ZcbedError(f"the kernel command line would exceed {_COMMAND_LINE_LIMIT} bytes")
+    return line
 
 
 def _ask_virtme(kernel: Kernel, root: Path, directory: Path) -> None:
