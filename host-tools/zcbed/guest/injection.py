@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Self
 
+from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Argument, Out
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call
@@ -45,6 +46,18 @@ class Injection:
             yield
         finally:
             self._set("fail_page_alloc", {"probability": 0, "ignore-gfp-wait": 0})
+
+    @contextlib.contextmanager
+    def one_slab_failure(self, thread: int) -> Iterator[None]:
+        """Fail the next slab allocation of another thread, which has to make one."""
+        self._agent.write_file(f"/proc/{thread}/make-it-fail", "1")
+        self._set("failslab", {"task-filter": 1, "times": 1, "probability": 100})
+        try:
+            yield
+            if int(self._agent.read_file(f"{_DEBUGFS}/failslab/times")):
+                raise KernelFailure("the thread made no allocation that could fail")
+        finally:
+            self._set("failslab", {"probability": 0, "task-filter": 0, "times": -1})
 
     def __enter__(self) -> Self:
         return self
