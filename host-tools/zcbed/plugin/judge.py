@@ -199,7 +199,9 @@ class Judge:
         extra += ["--strict"] * bool(result.known_fault) + topology * bool(own_file)
         result.repeat = shlex.join(["zcbed", "run", *machine, *extra, result.id])
         if cell and re.search(r"\b(copied|zerocopy|ee_code)\b", result.message.partition("\n")[0]):
-            result.explain = shlex.join(["zcbed", "explain", *machine, *topology])
+            axes = ["--protocol", cell.protocol] if cell.protocol else []
+            axes += ["--family", cell.family] if cell.family else []
+            result.explain = shlex.join(["zcbed", "explain", *machine, *topology, *axes])
 
 
 _OUTCOME_EXCEPTIONS = (Exception, SystemExit, pytest.skip.Exception, pytest.fail.Exception)
