@@ -64,6 +64,7 @@ def bisect(
 
     with tempfile.TemporaryDirectory(prefix="zcbed-") as scratch:
         store = _private_repository(tree, Path(scratch))
+        store.read("update-ref", "--no-deref", "HEAD", bad)
         store.read("bisect", "start", "--no-checkout", bad, good)
         if len(_suspects(store)) > 1:
             _run_steps(store, job, ends)
