@@ -94,6 +94,12 @@ def test_forms_of_one_patch(patched, content):
     assert patched(content) == CORE.replace("int line20 = 20;", "int patched;")
 
 
+def test_removing_a_line_of_two_dashes_hides_no_earlier_file(tmp_path):
+    content = diff(old="--", path="Documentation/a.rst") + diff()
+    (patch,) = read_series([str(write(tmp_path, {"input": content}) / "input")])
+    assert patch.diff == content.encode()
+
+
 def test_format_patch_output_gives_the_committed_tree(tree, source, tmp_path):
     (tree / "net/other.c").rename(tree / "net/moved file.c")
     (tree / "scripts/before-cc").chmod(0o755)

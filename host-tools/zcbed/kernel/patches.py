@@ -145,8 +145,23 @@ def _bodies(mail: Message) -> Iterator[bytes]:
 def _diff(body: bytes) -> bytes:
     """From the first diff on. git skips the signature, as it counts each hunk's lines."""
     # A commit message may quote a diff; the real one follows the "---" line.
-    start = _DIFF.search(body, max(body.find(b"\n---\n"), 0)) or _DIFF.search(body)
+    start = _DIFF.search(body, _end_of_message(body)) or _DIFF.search(body)
     return body[start.start() :] if start else b""
+
+
+def _end_of_message(body: bytes) -> int:
+    """Where the first "---" is that does not remove a line "--" in a hunk."""
+    old_lines = 0
+    for line in re.finditer(rb".*\n", body):
+        if hunk := re.match(rb"@@ -\d+(?:,(\d{1,9}))? ", line[0]):
+            old_lines = int(hunk[1] or 1)
+        elif old_lines and line[0][:1] in b" \n-+":
+            old_lines -= line[0][:1] != b"+"
+        elif line[0] == b"---\n":
+            return line.start()
+        else:
+            old_lines = 0
+    return 0
 
 
 def _in_order(path: Path, patches: list[Patch]) -> list[Patch]:
