@@ -28,17 +28,11 @@ def gcov_counters(guest: Guest) -> dict[str, bytes]:
     return {path: guest.agent.read_bytes(path) for path in paths}
 
 
-def jiffies(guest: Guest) -> int:
-    """The clock by which kmemleak dates an allocation."""
-    agent, text = guest.agent, Out(1 << 16, counted=True)
-    file = agent.open("/proc/timer_list")
-    agent.post("read", file, text, text.size)
-    agent.post("read", file, more := Out(1 << 16, counted=True), more.size)
-    agent.call("close", file)
-    found = re.search(rb"(?m)^jiffies: (\d+)", text.data + more.data)
-    if found is None:
-        raise ZcbedError("/proc/timer_list does not show the jiffies")
-    return int(found[1])
+def end_jiffy(guest: Guest) -> int:
+    """Return the current jiffy once it is over, so that no later allocation shares it."""
+    current = _jiffies(guest)
+    guest.patience.until(lambda: _jiffies(guest) > current, "the jiffies stand still")
+    return current
 
 
 def find_leaks(guest: Guest, until: int) -> list[Leak]:
@@ -47,7 +41,7 @@ def find_leaks(guest: Guest, until: int) -> list[Leak]:
     # kmemleak reports an object only once it is old enough, and unchanged since an earlier scan.
     _scan(guest)
     per_second = int((guest.kernel.config or {})["HZ"])
-    while (left := until + _MIN_AGE_SECONDS * per_second - jiffies(guest)) >= 0:
+    while (left := until + _MIN_AGE_SECONDS * per_second - _jiffies(guest)) >= 0:
         time.sleep((left + 1) / per_second)
     _scan(guest)
     if not guest.read(_KMEMLEAK):
@@ -61,6 +55,19 @@ def parse_leaks(listing: str) -> list[Leak]:
     reports = re.split(r"(?m)^(?=unreferenced object )", listing)[1:]
     dated = ((re.search(r", jiffies (\d+)", report), report) for report in reports)
     return [Leak(int(found[1]), report.rstrip()) for found, report in dated if found]
+
+
+def _jiffies(guest: Guest) -> int:
+    """The clock by which kmemleak dates an allocation."""
+    agent, text = guest.agent, Out(1 << 16, counted=True)
+    file = agent.open("/proc/timer_list")
+    agent.post("read", file, text, text.size)
+    agent.post("read", file, more := Out(1 << 16, counted=True), more.size)
+    agent.call("close", file)
+    found = re.search(rb"(?m)^jiffies: (\d+)", text.data + more.data)
+    if found is None:
+        raise ZcbedError("/proc/timer_list does not show the jiffies")
+    return int(found[1])
 
 
 def _scan(guest: Guest) -> None:

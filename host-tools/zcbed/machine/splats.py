@@ -6,10 +6,11 @@ _TIMESTAMP = re.compile(r"^(\[[ \d.]+\])?(\[ *[TC]\d+\])? ?")
 _HEADLINE = re.compile(
     r"""
       WARNING:\ (CPU:|at\ |\S+:\d+\ at\ |possible|inconsistent|suspicious\ RCU|bad\ unlock
-                 |held\ lock|lock\ held|\S+\ still\ has\ locks|\S+-safe\ ->)
+                 |Nested\ lock|held\ lock|lock\ held|\S+\ still\ has\ locks|\S+-safe\ ->)
     | (watchdog:\ )?BUG[:\ ] | \[\ BUG: | kernel\ BUG\ at | Kernel\ panic
     | Oops: | general\ protection\ fault | Unable\ to\ handle\ kernel | Internal\ error:
     | UBSAN: | refcount_t: | list_(add|del)\ (corruption|double) | usercopy:\ Kernel
+    | INFO:\ trying\ to\ register\ non-static\ key
     | INFO:\ task\ .*\ blocked | (rcu:\ )?INFO:\ rcu_\w+\ (self-)?detected
     | unregister_netdevice:\ waiting\ for | ref_tracker: | unreferenced\ object
     | \S+:\ hw\ csum\ failure | Attempt\ to\ release\ (alive|TCP)

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from zcbed.guest.debugfs import Leak, find_leaks, jiffies
+from zcbed.guest.debugfs import Leak, end_jiffy, find_leaks
 from zcbed.guest.guest import Guest
 from zcbed.kernel.decode import decode_splat
 from zcbed.plugin.judge import RESULT, Judge
@@ -87,7 +87,7 @@ class Leaks(GuestWatcher):
     def _end_period(self, guest: Guest, item: pytest.Item | None) -> None:
         # A guest that has just died is the next test's to report, or the last look's.
         with contextlib.suppress(*GUEST_TROUBLE):
-            self._periods.append((jiffies(guest), item))
+            self._periods.append((end_jiffy(guest), item))
 
     def _charge(self, item: pytest.Item, leaks: list[Leak]) -> Iterator[Result]:
         testbed, result = self.testbed, item.stash[RESULT].model_copy()
