@@ -16,6 +16,7 @@ CORE = "".join(f"int line{n} = {n};\n" for n in range(1, 41))
 # Follows kbuild where zcbed depends on it: O=, the targets, .cmd records and the log's format.
 MAKEFILE = """\
 out := $(or $(KBUILD_OUTPUT),$(O))
+CFLAGS_GCOV := -fprofile-arcs -ftest-coverage
 include net/Makefile
 tinyconfig:
 \t@echo '# Linux/x86_64 6.12.3 Kernel Configuration' > $(out)/.config
@@ -23,8 +24,7 @@ olddefconfig:
 \t@awk -f scripts/conf.awk Kconfig $(out)/.config > $(out)/.new && mv $(out)/.new $(out)/.config
 $(out)/%.o: %.c
 \t@echo '  CC      $*.o'; mkdir -p $(@D); sh scripts/before-cc $< $@
-\t@gcc $(if $(GCOV_PROFILE_$(*F).o),--coverage) -c $< -o $@; s=$$?; \\
-\t [ $$s = 0 ] && echo done > $(@D)/.$(@F).cmd
+\t@gcc $(CFLAGS_$(*F).o) -c $< -o $@ && echo gcc $(CFLAGS_$(*F).o) > $(@D)/.$(@F).cmd
 bzImage: $(addprefix $(out)/net/,$(obj-y))
 \t@ld -r $^ -o $(out)/vmlinux; mkdir -p $(out)/arch/x86/boot
 \t@cat scripts/bzImage $(out)/vmlinux > $(out)/arch/x86/boot/bzImage

@@ -10,6 +10,7 @@ from zcbed.report.coverage import describe_functions, describe_patch, measure
 from zcbed.resources import data_path
 
 FILE = "net/core/skbuff.c"
+COMMAND_RECORD = "obj/net/core/.skbuff.o.cmd"
 SOURCE = """\
 int total;
 static int skb_copy_ubufs(int n);
@@ -34,7 +35,7 @@ int main(int argc, char **argv)
 
 @pytest.fixture
 def guest_counters(tmp_path):
-    write(tmp_path, {f"src/{FILE}": SOURCE, "obj/net/core/empty": ""})
+    write(tmp_path, {f"src/{FILE}": SOURCE, COMMAND_RECORD: "gcc -ftest-coverage"})
     for command in (
         f"gcc --coverage -c ../src/{FILE} -o net/core/skbuff.o",
         "gcc --coverage net/core/skbuff.o -o kernel",
@@ -65,7 +66,7 @@ def test_guests_add_up_and_missed_lines_are_named(guest_counters, tmp_path):
     assert describe_patch(coverage) == [
         "Coverage of the patch: 3 of 4 lines reached (75.0%)",
         f"  missed {FILE}:9: total += 3;",
-        f"  no code for {FILE}:11: total = 4;",
+        f"  uncounted {FILE}:11: total = 4;",
     ]
 
 
@@ -74,6 +75,23 @@ def test_an_object_without_counters_counts_as_missed(guest_counters, tmp_path):
     add_hits(hits, tmp_path / "notes", {})
     (function,) = measure(tmp_path / "notes", hits, {}).functions
     assert (function.reached, len(function.missed)) == ([], 6)
+
+
+@pytest.mark.parametrize(
+    ("command", "config", "counts"),
+    [
+        ("gcc", "", False),
+        ("gcc -ftest-coverage -DMODULE", "", False),
+        ("gcc -ftest-coverage -DMODULE", "CONFIG_CONSTRUCTORS=y\n", True),
+    ],
+)
+def test_a_line_that_cannot_count_is_not_missed(guest_counters, tmp_path, command, config, counts):
+    write(tmp_path, {COMMAND_RECORD: command, "obj/.config": config})
+    keep_notes(tmp_path / "src", tmp_path / "obj", [FILE], notes := tmp_path / "later notes")
+    hits = {}
+    add_hits(hits, notes, {})
+    (region,) = measure(notes, hits, {FILE: [7]}).patch
+    assert (len(region.missed), len(region.uncounted)) == (counts, not counts)
 
 
 def test_the_docs_list_every_function():

@@ -40,7 +40,7 @@ def build_kernel(
         base = source.tree if patches else source.committed_tree or source.tree
         changed = added_lines(source.store, base, tree)
         covered = sorted({*gcov.zerocopy_functions(), *changed})
-        tree = gcov.instrument(source.store, tree, covered)
+        tree = gcov.instrument(source.store, tree, covered, arch)
 
     content = digest(tree, arch.name, repr(recipe.options), compiler, *covered)
     key = f"{content}-v{FORMAT}"

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 
 from zcbed.kernel.apply import editing
+from zcbed.kernel.arch import Architecture
 from zcbed.kernel.git import Store
 from zcbed.resources import data_path
 from zcbed.tools import run_tool
@@ -26,22 +27,30 @@ def zerocopy_functions() -> dict[str, list[str]]:
     return dict(tomllib.loads(data_path("vm/config/coverage.toml").read_text())["functions"])
 
 
-def instrument(store: Store, tree: str, files: Collection[str]) -> str:
-    """Return the tree with GCOV_PROFILE set for each C file, in the makefile that builds it."""
+def instrument(store: Store, tree: str, files: Collection[str], arch: Architecture) -> str:
+    """Return the tree with makefiles that build gcov's runtime, and these files with counters."""
     sources = [
         PurePosixPath(file)
         for file in sorted(files)
         if re.fullmatch(r"[\w./+-]+\.c", file) and not file.startswith(_EXEMPT)
     ]
+    runtime = _runtime(arch)
     with editing(store, tree) as editor:
-        editor.open(str(makefile) for source in sources for makefile in _makefiles(source))
+        editor.open([*runtime, *(name for source in sources for name in _makefiles(source))])
         root = editor.checkout.files
+
+        def extend(makefile: str, line: str) -> None:
+            with (root / makefile).open("a") as file:
+                file.write(f"\n{line}\n")
+
+        for makefile, line in runtime.items():
+            if (root / makefile).is_file():
+                extend(makefile, line)
         for source in sources:
-            if makefile := next((m for m in _makefiles(source) if (root / m).is_file()), None):
-                # Older kbuild goes by the bare name, newer by the path below the makefile.
-                stems = {source.stem, str(source.relative_to(makefile.parent).with_suffix(""))}
-                with (root / makefile).open("a") as file:
-                    file.writelines(f"\nGCOV_PROFILE_{stem}.o ?= y\n" for stem in sorted(stems))
+            if nearest := next((m for m in _makefiles(source) if (root / m).is_file()), None):
+                target = source.relative_to(PurePosixPath(nearest).parent).with_suffix(".o")
+                vetoed = f"$(filter n,$(GCOV_PROFILE_{target}) $(GCOV_PROFILE))"
+                extend(nearest, f"CFLAGS_{target} += $(if {vetoed},,$(CFLAGS_GCOV))")
         return editor.tree()
 
 
@@ -49,7 +58,7 @@ def keep_notes(src: Path, obj: Path, files: Collection[str], target: Path) -> No
     """Copy what gcov needs beside the guest's counters, before the next build replaces it."""
     target.mkdir()
     for file in map(Path, files):
-        copies = [(src, file)] + [(obj, file.with_suffix(".gcno"))] * (file.suffix == ".c")
+        copies = [(src, file)] + [(obj, file.with_suffix(".gcno"))] * _counts(obj, file)
         for root, path in copies:
             if (root / path).is_file():
                 (target / path).parent.mkdir(parents=True, exist_ok=True)
@@ -81,5 +90,26 @@ def _named(path: str, files: Collection[str]) -> str | None:
     return max((file for file in files if path.endswith(f"/{file}")), key=len, default=None)
 
 
-def _makefiles(source: PurePosixPath) -> list[PurePosixPath]:
-    return [parent / name for parent in source.parents[:-1] for name in ("Kbuild", "Makefile")]
+def _runtime(arch: Architecture) -> dict[str, str]:
+    """By makefile, what CONFIG_GCOV_KERNEL would do there. The option itself recompiles all."""
+    arch_directory = PurePosixPath(arch.image).parents[1]
+    return {
+        "kernel/Makefile": "obj-y += gcov/",
+        "init/Makefile": "CFLAGS_main.o += -DCONFIG_CONSTRUCTORS",
+        f"{arch_directory}/kernel/Makefile": "CPPFLAGS_vmlinux.lds += -DCONFIG_CONSTRUCTORS",
+    }
+
+
+def _counts(obj: Path, file: Path) -> bool:
+    """A module registers its counters only if the config itself has constructors."""
+    command = obj / file.with_name(f".{file.stem}.o.cmd")
+    if file.suffix != ".c" or not command.is_file():
+        return False
+    words = command.read_bytes().split()
+    if b"-DMODULE" in words and b"CONFIG_CONSTRUCTORS=y" not in (obj / ".config").read_bytes():
+        return False
+    return b"-ftest-coverage" in words
+
+
+def _makefiles(source: PurePosixPath) -> list[str]:
+    return [f"{parent}/{name}" for parent in source.parents[:-1] for name in ("Kbuild", "Makefile")]

@@ -44,7 +44,8 @@ class Entry:
             kernel = saved_kernel(self.path)
         except ZcbedError:
             return "damaged"
-        checkers = [name for name in ("KASAN", "GCOV_KERNEL") if name in (kernel.config or {})]
+        checkers = ["KASAN"] * ("KASAN" in (kernel.config or {}))
+        checkers += ["gcov"] * (self.path / "coverage").is_dir()
         return ", ".join([kernel.release, *checkers, *(f"+ {title}" for title in kernel.patches)])
 
     def size(self) -> int:

@@ -59,7 +59,7 @@ class Recipe:
 def make_recipe(request: KernelRequest, arch: Architecture, extra: Iterable[Path]) -> Recipe:
     if request.profile not in PROFILES:
         raise unknown_name("profile", request.profile, PROFILES)
-    variants = [request.profile] * (request.profile != "default") + ["coverage"] * request.coverage
+    variants = [request.profile] * (request.profile != "default")
     shipped = [data_path(f"vm/config/{n}.config") for n in ("base", arch.name, "net", *variants)]
     requested = [*extra, *(Path(fragment).expanduser() for fragment in request.fragments)]
     return Recipe(arch, "-".join([arch.name, *variants]), _merge(shipped), _merge(requested))

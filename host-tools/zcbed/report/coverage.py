@@ -31,8 +31,8 @@ class Region(Record):
     function: str | None = None
     reached: list[int]
     missed: list[Line]
-    without_code: list[Line] = Field(default_factory=list)
-    """Statements that no instrumented object has code for, so that they cannot count."""
+    uncounted: list[Line] = Field(default_factory=list)
+    """Statements without a counter: compiled out, or in code that cannot be instrumented."""
 
 
 class Coverage(Record):
@@ -54,7 +54,7 @@ def measure(sources: Path, hits: LineHits, changed: Mapping[str, Sequence[int]])
             lines = _read(sources / file)
             region = _region(file, lines, numbers, hits)
             idle = _statements(lines).intersection(numbers).difference(hits.get(file, ()))
-            region.without_code = [_line(lines, number) for number in sorted(idle)]
+            region.uncounted = [_line(lines, number) for number in sorted(idle)]
             patch.append(region)
     return Coverage(functions=functions, patch=patch)
 
@@ -72,7 +72,7 @@ def describe_functions(coverage: Coverage, *, missed_lines: bool = True) -> list
 def describe_patch(coverage: Coverage) -> list[str]:
     lines = [f"Coverage of the patch: {_share(coverage.patch)}"] * bool(coverage.patch)
     for region in coverage.patch:
-        for label, found in (("missed", region.missed), ("no code for", region.without_code)):
+        for label, found in (("missed", region.missed), ("uncounted", region.uncounted)):
             lines += (f"  {label} {region.file}:{line.number}: {line.text}" for line in found)
     return [printable(line) for line in lines]
 
@@ -81,7 +81,7 @@ def _share(regions: Sequence[Region]) -> str:
     reached = sum(len(region.reached) for region in regions)
     total = reached + sum(len(region.missed) for region in regions)
     if not total:
-        return "no line has code"
+        return "no line has a counter"
     # Rounded down: 100% must mean every line.
     return f"{reached} of {total} lines reached ({1000 * reached // total / 10}%)"
 
