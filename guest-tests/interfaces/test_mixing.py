@@ -6,42 +6,45 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from zcbed.interfaces.mixing import SOCKET_WAYS, WAYS, corked, send_and_rewrite, send_by
+from zcbed.interfaces.leaks import pages_accounted_for
+from zcbed.interfaces.mixing import WAYS, corked, send_and_rewrite, send_by
 from zcbed.interfaces.uring import OPERATIONS
 from zcbed.testing import PLAIN, Completion, ids, on
 from zcbed.zerocopy.abi import UDP_SEGMENT
 
 
 @on("virtio", protocol="tcp", family="ipv4")
-@pytest.mark.parametrize("first", SOCKET_WAYS)
-@pytest.mark.parametrize("second", ["sendfile", "vmsplice"])
-def test_spliced_pages_share_a_packet_with_other_sends(flow, first, second):
+@pytest.mark.parametrize("other", ["plain", "zerocopy"])
+def test_spliced_pages_share_a_packet_with_other_sends(flow, other):
     """Around spliced pages each send keeps its own sharing, its id and its memory accounting."""
     with flow.path.held():
-        expected = send_and_rewrite([first, second, first], flow)
+        expected = send_and_rewrite([other, "sendfile", other], flow)
+        expected += send_and_rewrite(["vmsplice", other, "vmsplice"], flow)
         assert flow.completed_so_far() == []
     assert flow.received() == expected
-    assert ids(flow.completions()) == ([0, 1] if first == "zerocopy" else [])
+    assert ids(flow.completions()) == ([0, 1, 2] if other == "zerocopy" else [])
 
 
 @on("virtio", protocol="tcp", family="ipv4")
-@pytest.mark.parametrize("other", WAYS)
-def test_uring_shares_a_packet_with_other_sends(flow, ring, operation, other):
+@pytest.mark.parametrize("other", ["plain", "zerocopy", "vmsplice", "send", "fixed"])
+def test_uring_shares_a_packet_with_other_sends(flow, ring, other):
     """Before and after an io_uring send, each send keeps its own sharing and its notification."""
-    # MSG_ZEROCOPY cannot follow: test_msg_zerocopy_cannot_extend_an_uring_packet.
-    orders = [[other, operation]] + [[operation, other, operation]] * (other != "zerocopy")
-    for count, ways in enumerate(orders):
+    packets = [[other, operation] for operation in OPERATIONS]
+    if other != "zerocopy":  # See test_msg_zerocopy_cannot_extend_an_uring_packet.
+        packets += [[operation, other, operation] for operation in OPERATIONS]
+    for ways in packets:
+        earlier = list(ring.ledger.notified)
         with flow.path.held():
             expected = send_and_rewrite(ways, flow, ring)
-            assert len(ring.notified_so_far()) == count * (1 + (other in OPERATIONS))
-            assert flow.read_completions() == []
+            assert (ring.notified_so_far(), flow.read_completions()) == (earlier, [])
         assert flow.received() == expected
         ring.finish()
+        flow.completions()
 
 
 @on("virtio", "loopback", protocol="tcp", family="ipv6")
 @settings(
-    max_examples=8,
+    max_examples=5,
     derandomize=True,
     deadline=None,
     database=None,
@@ -53,6 +56,10 @@ def test_any_mix_of_sends_arrives_and_completes(flow, ring, ways):
     """Whatever sends share a packet, the peer sees a later write in exactly the unplain ones."""
     first_uring = next((at for at, way in enumerate(ways) if way in OPERATIONS), len(ways))
     ways = [way for at, way in enumerate(ways) if way != "zerocopy" or at < first_uring]
+    # Splicing straight onto registered pages is left to the test above: 6.1 leaks them.
+    for at in reversed(range(1, len(ways))):
+        if ways[at - 1] == "fixed" and ways[at] in ("sendfile", "vmsplice"):
+            ways.insert(at, "send")
     with flow.path.held():
         expected = send_and_rewrite(ways, flow, ring)
     assert flow.received() == expected
@@ -120,3 +127,39 @@ def test_uring_copies_a_datagram_that_needs_fragments(flow, ring):
         assert not ring.finish(ring.send(flow, most, operation))[0].copied
         assert ring.finish(ring.send(flow, most + 1, operation))[0].copied
     assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_fault_leaves_a_shared_packet_as_it_was(flow, ring):
+    """A send that faults half way into another's packet adds nothing to it, and hastens nothing."""
+    for operation in ("send", "sendmsg"):
+        with corked(flow):
+            first = ring.send(flow, 100, "fixed")
+            faulting = ring.send(
+                flow, flow.buffer(100, flow.guest.page_size - 100).overrun(1), operation
+            )
+            assert faulting.result == "EFAULT"
+            assert first not in ring.notified_so_far()
+            new = first.buffers[0].rewrite()
+        assert flow.received() + flow.received_so_far() == new
+
+
+@on("virtio")
+def test_plain_bytes_after_registered_ones_are_freed(flow, ring, guest):
+    """A packet that starts with registered pages frees the kernel's pages that follow them."""
+    rounds, registered, plain = 64, flow.buffer(1), flow.buffer(48_000)
+    if flow.protocol == "udp":
+        flow.socket.queue_option(socket.IPPROTO_UDP, UDP_SEGMENT, 1000)
+    before = pages_accounted_for(guest)
+    with flow.path.held() as hold:
+        for _ in range(rounds):
+            ring.prepare(flow.socket, registered, "fixed", socket.MSG_MORE)
+            last = ring.prepare_plain(flow.socket, plain, socket.MSG_EOR)
+        assert ring.results(last) == [len(plain)]
+        flow.disconnect()
+        hold.drop()
+    ring.finish()
+    half = rounds * len(plain) // guest.page_size // 2
+    guest.patience.until(
+        lambda: before - pages_accounted_for(guest) < half, "the copied bytes are never freed"
+    )

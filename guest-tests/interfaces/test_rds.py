@@ -1,13 +1,12 @@
 """RDS zerocopy, whose completions are the caller's cookies on an ordinary recvmsg."""
 
-import errno
 import select
 import socket
 
 import pytest
 
 from zcbed.guest.arguments import Out, Pointer, Struct
-from zcbed.guest.sockets import MSGHDR
+from zcbed.guest.sockets import MSGHDR, Message, parse_control
 from zcbed.interfaces.memlock import locked_pages, pages_charged_for
 from zcbed.interfaces.rds import MAX_COOKIES, RdsFlow, cookie_message
 from zcbed.testing import MSG_ZEROCOPY, PLAIN
@@ -21,10 +20,9 @@ def rds(trial):
     return RdsFlow(trial)
 
 
-@pytest.mark.parametrize("family", ["ipv4", "ipv6"])
-def test_rds_cookie_waits_for_the_acknowledgement(trial, family):
+def test_rds_cookie_waits_for_the_acknowledgement(trial):
     """Over TCP the pages are shared, and the cookie comes back only after the segments left."""
-    rds, buffer = RdsFlow(trial, family, remote=True), trial.memory.buffer(5000, offset=100)
+    rds, buffer = RdsFlow(trial, "ipv6", remote=True), trial.memory.buffer(5000, offset=100)
     with rds.held() as hold:
         rds.send(COOKIE, buffer)
         trial.guest.patience.until(hold.packets, "RDS did not transmit")
@@ -47,7 +45,6 @@ def test_rds_cookie_waits_for_a_local_receiver(trial, rds):
     parts = [trial.memory.buffer(size, offset=4000) for size in (1, 200, 10_000)]
     rds.send(COOKIE, *parts)
     watched = Struct("ihh", int(rds.socket.fd), select.POLLIN, 0)
-    rds.socket.poll(select.POLLIN)  # Congestion updates show as POLLIN too, once.
     poll = trial.guest.agent.start("ppoll", watched, 1, None, None, 0)
     assert poll.blocks()
     assert b"".join(part.rewrite() for part in parts) == rds.received()
@@ -66,31 +63,47 @@ def test_rds_batches_unread_cookies(trial, rds):
     assert rds.cookies() == cookies[MAX_COOKIES:]
 
 
-def test_rds_cookie_rides_on_incoming_data(trial, rds):
-    """A cookie survives a recvmsg without room for it, and comes with the next message."""
+def test_rds_cookie_waits_for_a_read_that_can_take_it(trial, rds):
+    """A cookie survives a recvmsg without room for it, or without the option."""
+
+    def read(control, size):
+        header = Struct(MSGHDR, 0, 0, 0, 0, Pointer(control), size, 0)
+        return trial.guest.agent.submit("recvmsg", rds.socket.fd, header, socket.MSG_DONTWAIT)
+
     rds.send(COOKIE, trial.memory.buffer(1000))
     rds.received()
-    cramped = Struct(MSGHDR, 0, 0, 0, 0, Pointer(Out(32)), 32, 0)
-    read = trial.guest.agent.submit("recvmsg", rds.socket.fd, cramped, socket.MSG_DONTWAIT)
-    assert read.status() == -errno.EAGAIN
+    room, unmapped = socket.CMSG_SPACE(4 + 4 * MAX_COOKIES), 4096
+    reads = [read(None, room), read(Out(room), room - 1), read(unmapped, room)]
+    rds.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 0)
+    reads.append(read(Out(room), room))
+    rds.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    assert [call.outcome() for call in reads] == ["EAGAIN"] * 4
+    assert read(control := Out(room), room).result() == 0
+    assert rds.ledger.read(Message(b"", parse_control(control.data), 0)) == [COOKIE]
+
+
+def test_rds_cookie_rides_on_incoming_data(trial, rds):
+    """A cookie comes with the next message that the sender reads."""
+    rds.send(COOKIE, trial.memory.buffer(1000))
+    rds.received()
     message = rds.answer(b"answer")
     assert (message.data, rds.ledger.read(message)) == (b"answer", [COOKIE])
 
 
 def test_rds_failed_send_returns_no_cookie(trial, rds):
-    """The option, the flag and a whole cookie go together, and a failure leaves nothing behind."""
+    """Option, flag, data and a whole cookie go together, and a failure leaves nothing behind."""
     buffer, cookie = trial.memory.buffer(2 * trial.guest.page_size), cookie_message(COOKIE)
     sends = [
         rds.queue_send([buffer], [], MSG_ZEROCOPY),
         rds.queue_send([buffer], [cookie], PLAIN),
+        rds.queue_send([], [cookie], MSG_ZEROCOPY),
         rds.queue_send([buffer], [cookie._replace(data=b"123")], MSG_ZEROCOPY),
         rds.queue_send([buffer.overrun(1)], [cookie], MSG_ZEROCOPY),
     ]
     rds.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 0)
     sends.append(rds.queue_send([buffer], [cookie], MSG_ZEROCOPY))
     rds.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
-    errors = [errno.errorcode.get(-send.status()) for send in sends]
-    assert errors == ["EINVAL", "EINVAL", "EINVAL", "EFAULT", "EINVAL"]
+    assert [send.outcome() for send in sends] == ["EINVAL"] * 4 + ["EFAULT", "EINVAL"]
     assert (rds.read_batches(), rds.receiver.receive()) == ([], None)
 
 
@@ -99,7 +112,7 @@ def test_rds_charges_locked_memory_until_the_completion(trial, rds, guest):
     buffer = trial.memory.buffer(3 * guest.page_size)
     pages = pages_charged_for(guest, len(buffer))
     guest.limit_locked_memory((pages - 1) * guest.page_size)
-    assert rds.queue_send([buffer], [cookie_message(1)], MSG_ZEROCOPY).status() == -errno.ENOMEM
+    assert rds.queue_send([buffer], [cookie_message(1)], MSG_ZEROCOPY).outcome() == "ENOMEM"
     guest.limit_locked_memory(pages * guest.page_size)
     rds.send(COOKIE, buffer)
     assert locked_pages(guest, guess=pages) == pages

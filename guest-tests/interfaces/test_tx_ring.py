@@ -71,9 +71,10 @@ def test_tx_ring_marks_an_oversized_frame(tx_ring):
 
 @on("virtio")
 def test_tx_ring_frame_outlives_the_socket(path, tx_ring):
-    """A frame in flight survives munmap and close, and the socket is freed after it."""
+    """A frame in flight keeps its ring from removal, and survives munmap and close."""
     with path.held():
         frame = tx_ring.send(0)
+        assert tx_ring.try_removal() == "EBUSY"
         tx_ring.close()
     assert tx_ring.on_wire(1) == [frame]
 
@@ -86,7 +87,7 @@ def test_tx_ring_write_to_an_available_slot_reaches_no_reader(guest, path, tx_ri
         frame = tx_ring.send(0)
         tx_ring.wait_until_available(0)
         tx_ring.write(0)
-        seen = [tap.next_message().data, far.next_message().data]
+        seen = [tx_ring.captured_by(capture) for capture in (tap, far)]
     assert seen == [frame] * 2, "a write to an available slot reached a reader"
 
 
@@ -97,6 +98,5 @@ def test_tx_ring_slot_is_not_available_while_a_receiver_shares_it(guest, path, t
         frame = tx_ring.send(0)
         if tx_ring.status_so_far(0) == "available":
             tx_ring.write(0)
-        assert receiver.next_message().data == frame, (
-            "a write to an available slot reached a reader"
-        )
+        seen = tx_ring.captured_by(receiver)
+    assert seen == frame, "a write to an available slot reached a reader"

@@ -1,12 +1,16 @@
 """Sends that io_uring refuses, fails, cancels or retries. The ledger checks each F_MORE."""
 
+import select
+import signal
 import socket
 import struct
 
 import pytest
 
+from zcbed.guest.arguments import Struct
 from zcbed.guest.sockets import ControlMessage, Socket
 from zcbed.interfaces.congestion import little_room, no_room
+from zcbed.interfaces.dropping import connect_to_dropping_tap
 from zcbed.interfaces.uring import (
     FIXED_BUF,
     IOSQE_CQE_SKIP_SUCCESS,
@@ -14,19 +18,34 @@ from zcbed.interfaces.uring import (
     OPERATIONS,
     POLL_FIRST,
 )
-from zcbed.testing import on
-from zcbed.zerocopy.abi import UDP_SEGMENT
+from zcbed.testing import PLAIN, on
+from zcbed.zerocopy.abi import TCP_ULP, UDP_SEGMENT
 
-LARGE = 200_000
+LARGE = 100_000
 """Several packets of TCP."""
+UNMAPPED = 4096
+MSG_SPLICE_PAGES = 0x8000000
 
 
 @on("virtio", protocol="udp", family="ipv4")
-def test_uring_refuses_a_malformed_request(flow, ring, operation):
-    """An unknown flag or a reserved field gives EINVAL, and nothing is sent."""
-    for field in ({"ioprio": 1 << 15}, {"pad2": 1}, {"pad3": 1}):
-        assert ring.results(ring.send(flow, 1000, operation, **field)) == ["EINVAL"], field
+def test_uring_refuses_a_malformed_request(flow, ring, kernel):
+    """An unknown flag, a reserved field or a bad pointer is refused, and nothing is sent."""
+    wrong = [{"ioprio": 1 << 15}, {"pad2": 1}, {"pad3": 1}]
+    wrong += [{"addr3": 1}] * (kernel.version < (6, 19))  # Later the notification's user_data.
+    for fields in wrong:
+        assert ring.results(*ring.send_in_each_way(flow, 100, **fields)) == ["EINVAL"] * 3, fields
+    requests = ring.send_in_each_way(flow, 100, addr2=UNMAPPED, addr_len=16)
+    assert ring.results(*requests) == ["EFAULT", "EINVAL", "EFAULT"]
+    assert ring.results(ring.send(flow, 100, "sendmsg", addr=UNMAPPED)) == ["EFAULT"]
     assert flow.received_so_far() == b""
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_ignores_the_kernels_own_send_flags(flow, ring):
+    """MSG_SPLICE_PAGES from user space changes nothing."""
+    requests = [ring.prepare(flow, 1000, op, MSG_SPLICE_PAGES) for op in OPERATIONS]
+    assert [(r.result, r.copied) for r in ring.finish(*requests)] == [(1000, False)] * 3
+    assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio", protocol="udp", family="ipv4")
@@ -69,12 +88,11 @@ def test_uring_refuses_other_sockets(guest, ring, needs, arguments):
 def test_uring_refuses_a_tls_socket(flow, ring):
     """Attaching kTLS takes zerocopy sends away from a TCP socket."""
     flow.guest.require("TLS")
-    flow.socket.set_option(socket.IPPROTO_TCP, socket.TCP_ULP, b"tls")
-    requests = [ring.prepare(flow, 100, operation) for operation in OPERATIONS]
-    assert ring.results(*requests) == ["EOPNOTSUPP"] * 3
+    flow.socket.set_option(socket.IPPROTO_TCP, TCP_ULP, b"tls")
+    assert ring.results(*ring.send_in_each_way(flow, 100)) == ["EOPNOTSUPP"] * 3
 
 
-@on("virtio", protocol="tcp")
+@on("virtio", protocol="tcp", family="ipv6")
 def test_uring_sends_on_an_accepted_socket(flow, ring):
     """An accepted socket takes zerocopy sends, as a connecting one does."""
     buffer = flow.buffer(1000)
@@ -83,21 +101,40 @@ def test_uring_sends_on_an_accepted_socket(flow, ring):
     assert flow.socket.next_message().data == buffer.data
 
 
-def test_uring_refuses_what_is_no_socket(guest, ring, operation):
+def test_uring_refuses_what_is_no_socket(guest, ring):
     """A file gives ENOTSOCK, and a closed descriptor EBADF."""
     with Socket(guest.agent, guest.agent.open("/dev/null")) as file:
-        assert ring.results(ring.send(file, 100, operation)) == ["ENOTSOCK"]
-    assert ring.results(ring.send(file, 100, operation)) == ["EBADF"]
+        assert ring.results(*ring.send_in_each_way(file, 100)) == ["ENOTSOCK"] * 3
+    assert ring.results(*ring.send_in_each_way(file, 100)) == ["EBADF"] * 3
+
+
+def test_uring_raises_no_sigpipe(trial, guest, ring):
+    """A send that gives EPIPE raises no signal."""
+    sigpipe, pending = struct.pack("Q", 1 << signal.SIGPIPE - 1), Struct("Q", 0)
+    guest.agent.post("rt_sigprocmask", signal.SIG_BLOCK, sigpipe, None, 8)
+    trial.defer(guest.agent.post, "rt_sigprocmask", signal.SIG_UNBLOCK, sigpipe, None, 8)
+    with guest.initial_namespace.socket(kind=socket.SOCK_STREAM) as sock:
+        assert ring.results(*ring.send_in_each_way(sock, 100)) == ["EPIPE"] * 3
+    guest.agent.call("rt_sigpending", pending, 8)
+    assert pending.values == (0,)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_pages_survive_a_transmit_error(trial, new_flow, ring):
+    """A driver that drops a packet with skb_tx_error() notifies it, and keeps page counts right."""
+    flow = new_flow(connect=False)
+    connect_to_dropping_tap(trial, flow)
+    requests = ring.finish(*ring.send_in_each_way(flow, 1000))
+    assert [(request.result, request.copied) for request in requests] == [(1000, False)] * 3
+    assert flow.received_so_far() == b""
 
 
 @on("virtio")
 def test_uring_survives_failed_sends(new_flow, ring):
     """Sends with no peer or into an unmapped page fail, send nothing and leave nothing charged."""
     flow = new_flow(connect=False)
-    unconnected = [ring.prepare(flow, 1000, operation) for operation in OPERATIONS]
-    assert set(ring.results(*unconnected)) == {
-        "EPIPE" if flow.protocol == "tcp" else "EDESTADDRREQ"
-    }
+    no_peer = "EPIPE" if flow.protocol == "tcp" else "EDESTADDRREQ"
+    assert ring.results(*ring.send_in_each_way(flow, 1000)) == [no_peer] * 3
     flow.connect()
     unmapped = flow.buffer(100)
     unmapped.unmap()
@@ -110,8 +147,8 @@ def test_uring_survives_failed_sends(new_flow, ring):
 @on("virtio", protocol="udp")
 def test_uring_refuses_a_datagram_of_too_many_fragments(flow, ring):
     """SENDMSG_ZC takes as many iovecs as a packet has fragments, and gives EMSGSIZE beyond."""
-    limit = int((flow.guest.kernel.config or {}).get("MAX_SKB_FRAGS", 17))
-    parts = [flow.buffer(10) for _ in range(limit + 1)]
+    limit = flow.guest.max_skb_frags
+    parts = flow.memory.scattered(limit + 1, 10)
     assert ring.finish(ring.send(flow, parts, "sendmsg"))[0].result == "EMSGSIZE"
     (request,) = ring.finish(ring.send(flow, parts[:limit], "sendmsg"))
     assert (request.result, request.copied) == (10 * limit, False)
@@ -129,25 +166,30 @@ def test_uring_link_goes_on_at_the_result(flow, ring):
 
 
 @on("virtio", protocol="udp", family="ipv4")
-def test_uring_failure_cancels_the_rest_of_a_link(flow, ring, operation):
-    """The requests behind a failed send end with ECANCELED, and send nothing."""
-    ring.prepare(flow, 100, operation, socket.MSG_OOB, flags=IOSQE_IO_LINK)
-    ring.prepare(flow, 100, "sendmsg", flags=IOSQE_IO_LINK)
-    ring.prepare(flow, 100, operation)
-    assert [request.result for request in ring.finish()] == ["EOPNOTSUPP", "ECANCELED", "ECANCELED"]
+def test_uring_failure_cancels_the_rest_of_a_link(flow, ring):
+    """The request behind a failed send ends with ECANCELED, and sends nothing."""
+    for operation in OPERATIONS:
+        ring.prepare(flow, 100, operation, socket.MSG_OOB, flags=IOSQE_IO_LINK)
+        ring.prepare_plain(flow.socket, flow.buffer(100))
+    assert [request.result for request in ring.finish()] == ["EOPNOTSUPP", "ECANCELED"] * 3
     assert flow.received_so_far() == b""
+
+
+def test_uring_send_behind_a_failed_link_keeps_the_f_more_rule(guest, ring):
+    """A zerocopy send that its link cancels is notified only if its result has F_MORE."""
+    with guest.initial_namespace.socket() as sock:
+        ring.prepare(sock, 100, flags=IOSQE_IO_LINK)
+        ring.prepare(sock, 100)
+        assert [request.result for request in ring.finish()] == ["EDESTADDRREQ", "ECANCELED"]
 
 
 @on("virtio", protocol="udp", family="ipv4")
 @pytest.mark.parametrize("operation", ["send", "sendmsg"])
 def test_uring_notifies_once_when_its_caches_overflow(flow, ring, operation):
     """A link of more sends than the ring caches headers for is still notified once for each."""
-    buffer = flow.buffer(140)
+    buffer = flow.buffer(1)
     with flow.path.held() as hold:
-        chain = [
-            ring.prepare(flow, buffer[at : at + 1], operation, flags=IOSQE_IO_LINK)
-            for at in range(140)
-        ]
+        chain = [ring.prepare(flow, buffer, operation, flags=IOSQE_IO_LINK) for _ in range(140)]
         assert ring.results(*chain) == [1] * 140
         assert ring.notified_so_far() == []
         hold.drop()
@@ -176,6 +218,21 @@ def test_uring_retries_when_there_is_room(flow, ring):
         assert ring.notified_so_far() == []
         assert [request.result for request in requests] == [None] * 3
     assert [(request.result, request.copied) for request in ring.finish()] == [(1000, False)] * 3
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_poll_first_waits_for_pollout(flow, ring):
+    """With POLL_FIRST a send waits for POLLOUT, even while the socket would take it."""
+    with little_room(flow):
+        flow.guest.patience.until(
+            lambda: flow.send(100, PLAIN) and not flow.socket.poll(select.POLLOUT),
+            "the socket stays writable",
+        )
+        waiting = ring.send_in_each_way(flow, 100, ioprio=POLL_FIRST)
+        assert ring.send(flow, 100).result == 100
+        assert [request.result for request in waiting] == [None] * 3
+    assert ring.results(*waiting) == [100] * 3
     assert flow.received() == b"".join(flow.sent)
 
 
@@ -230,7 +287,8 @@ def test_uring_failed_waitall_reports_what_it_took(flow, ring, operation):
     """A send that fails half way gives its count, not the error, and breaks its link."""
     with little_room(flow):
         request = ring.prepare(flow, LARGE, operation, socket.MSG_WAITALL, flags=IOSQE_IO_LINK)
-        linked = ring.send(flow, 100)
+        linked = ring.prepare_plain(flow.socket, flow.buffer(100))
+        ring.submit()
         flow.guest.agent.call("shutdown", flow.socket.fd, socket.SHUT_WR)
         assert ring.results(request)[0] in range(1, LARGE)
         assert ring.results(linked) == ["ECANCELED"]

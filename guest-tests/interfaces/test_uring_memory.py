@@ -1,10 +1,7 @@
 """Registered buffers, the locked-memory limit, and teardown with sends in flight."""
 
-import mmap
 import socket
 import struct
-
-import pytest
 
 from zcbed.interfaces.memlock import locked_pages, pages_charged_for
 from zcbed.interfaces.mixing import corked
@@ -23,7 +20,8 @@ def test_uring_sends_any_part_of_a_registered_buffer(flow, ring):
     ring.register(buffer)
     starts = [0, 1, *(n * page - 100 + step for n in (1, 2, 3) for step in (-1, 0, 1))]
     for start in (*starts, len(buffer) - 1):
-        ring.finish(ring.send(flow, buffer[start : start + 1000], "fixed"))
+        ring.prepare(flow, buffer[start : start + 1000], "fixed")
+    ring.finish()
     assert flow.received() == b"".join(flow.sent)
 
 
@@ -41,27 +39,56 @@ def test_uring_stays_inside_a_registered_buffer(flow, ring):
 
 
 @on("virtio", "loopback", family="ipv4")
-def test_uring_sends_from_a_registered_huge_page(flow, ring):
-    """A send from deep inside a registered huge page arrives intact."""
-    region = flow.memory.map(HUGE, alignment=HUGE)
-    flow.guest.agent.submit("madvise", region.address, HUGE, mmap.MADV_HUGEPAGE)
-    size = 100_000 if flow.protocol == "tcp" else 1000
-    buffer = region[HUGE // 2 + 123 :][:size]
-    buffer.rewrite()
+def test_uring_sends_from_registered_huge_pages(trial, flow, ring):
+    """Sends from inside a registered huge page, and across into the next, arrive intact."""
+    region = trial.huge_pages(2)
     ring.register(region[flow.guest.page_size :])
-    assert ring.finish(ring.send(flow, buffer, "fixed"))[0].result == size
-    assert flow.received() == buffer.data
+    for start in (HUGE // 2 + 123, HUGE - 400, HUGE + 5000):
+        buffer = region[start : start + 1000]
+        buffer.rewrite()
+        assert ring.finish(ring.send(flow, buffer, "fixed"))[0].result == 1000
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_charges_only_the_sent_part_of_a_huge_page(trial, flow, ring):
+    """A send from deep inside a registered huge page costs the send buffer one small page."""
+    region = trial.huge_pages(1)
+    ring.register(region)
+    with flow.path.held():
+        ring.send(flow, region[HUGE // 2 :][:1000], "fixed")
+        charged = flow.socket.memory().wmem_alloc
+    assert charged < 2 * flow.guest.page_size, "the pages before the sent one are charged too"
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_continues_when_a_packet_runs_out_of_fragments(flow, ring):
+    """A send with more pieces than its packet has room for goes on in the next, uncopied."""
+    limit, page = flow.guest.max_skb_frags, flow.guest.page_size
+    ring.finish(ring.send(flow, flow.memory.scattered(2 * limit + 1, 20), "sendmsg"))
+    registered = flow.buffer(4 * page, offset=100)
+    ring.register(registered)
+    with corked(flow):
+        for at in range(limit - 2):
+            ring.prepare(flow, registered[at : at + 1], "fixed")
+        ring.send(flow, registered[limit:], "fixed")
+    assert not ring.finish()[0].copied
+    assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio", family="ipv4")
-def test_uring_charges_the_send_buffer_for_shared_pages(flow, ring, operation):
+def test_uring_charges_the_send_buffer_for_shared_pages(flow, ring):
     """A held send counts against SO_SNDBUF with its pages, and with little more."""
-    buffer, page = flow.shaped_buffer("many", count=20, offset=100), flow.guest.page_size
+    page, before = flow.guest.page_size, 0
     with flow.path.held():
-        ring.send(flow, buffer, operation)
-        memory = flow.socket.memory()
-    charged = memory.wmem_queued if flow.protocol == "tcp" else memory.wmem_alloc
-    assert len(buffer) < charged < len(buffer) + 2 * page + 2048
+        for operation in OPERATIONS:
+            buffer = flow.shaped_buffer("many", count=12, offset=100)
+            ring.send(flow, buffer, operation, socket.MSG_EOR)
+            memory = flow.socket.memory()
+            charged = memory.wmem_queued if flow.protocol == "tcp" else memory.wmem_alloc
+            pages = -(-(100 + len(buffer)) // page)
+            assert pages * page < charged - before < (pages + 1) * page, operation
+            before = charged
 
 
 @on("virtio", family="ipv4")
@@ -79,25 +106,24 @@ def test_uring_keeps_a_replaced_buffer_until_its_send_is_over(flow, ring):
 
 
 @on("virtio", family="ipv4")
-@pytest.mark.parametrize("operation", ["send", "sendmsg"])
-def test_uring_holds_its_own_reference_to_the_pages(flow, ring, operation):
+def test_uring_holds_its_own_reference_to_the_pages(flow, ring):
     """Memory that is unmapped in flight still leaves as it was."""
-    buffer = flow.shaped_buffer("many")
     with flow.path.held():
-        ring.send(flow, buffer, operation)
-        buffer.unmap()
-        flow.buffer(4 * len(buffer))
-    assert flow.received() == buffer.data
+        for operation in ("send", "sendmsg"):
+            buffer = flow.shaped_buffer("many")
+            ring.send(flow, buffer, operation)
+            buffer.unmap()
+            flow.buffer(4 * len(buffer))
+    assert flow.received() == b"".join(flow.sent)
 
 
 @on("ipsec-transport", protocol="udp", family="ipv6")
-def test_uring_pages_survive_encryption_in_place_of_a_copy(flow, ring, operation):
+def test_uring_pages_survive_encryption_in_place_of_a_copy(flow, ring):
     """ESP, which swaps an unchecksummed datagram's pages for its own, keeps their counts right."""
     flow.socket.queue_option(socket.IPPROTO_UDP, UDP_NO_CHECK6_TX, 1)
     flow.receiver.queue_option(socket.IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)
-    buffer = flow.buffer(1000)
-    ring.finish(ring.send(flow, buffer, operation))
-    assert flow.received() == buffer.data
+    ring.finish(*ring.send_in_each_way(flow, 1000))
+    assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio", protocol="tcp", family="ipv4")
@@ -169,7 +195,7 @@ def test_uring_notifies_unsent_data_at_a_reset(flow, ring):
         assert all(request.notified for request in ring.finish())
 
 
-@on("virtio", family="ipv4")
+@on("virtio", protocol="tcp", family="ipv4")
 def test_uring_outlives_its_close_while_sends_are_in_flight(flow, ring):
     """A closed ring keeps its pages until the packets are gone, and then returns their charge."""
     with flow.path.held():
@@ -183,7 +209,7 @@ def test_uring_outlives_its_close_while_sends_are_in_flight(flow, ring):
     assert flow.received() == b"".join(flow.sent)
 
 
-@on("virtio", family="ipv4")
+@on("virtio", protocol="udp", family="ipv4")
 def test_uring_sends_outlive_their_task(trial, flow, guest):
     """When a task dies with sends in flight they arrive, and its user gets the charge back."""
     worker, uid = trial.worker(), guest.new_uid()

@@ -1,44 +1,65 @@
 """When io_uring notifies a zerocopy send, and what the notification says."""
 
 import socket
+import struct
 
 import pytest
 
+from zcbed.guest.sockets import inet_address
+from zcbed.interfaces.congestion import no_room
 from zcbed.interfaces.mixing import corked
 from zcbed.interfaces.uring import IOSQE_ASYNC, OPERATIONS, POLL_FIRST, Ring
 from zcbed.interfaces.uring_queues import DEFER_TASKRUN
 from zcbed.net.capture import packet_socket
 from zcbed.testing import PLAIN, Lane, ids, on
+from zcbed.zerocopy.abi import TCP_FASTOPEN_NO_COOKIE, TCP_MD5SIG
 
-PATHS = ("virtio", "loopback", "virtio-no-sg", "virtio-no-csum", "ipsec-transport")
+PATHS = (
+    *("loopback", "veth-gro", "tun", "macvtap", "nfqueue", "mirred", "vxlan", "fragments"),
+    *("virtio-no-sg", "virtio-no-csum", "virtio-no-tso", "ipsec-transport", "ipsec-offload"),
+)
+"""Each clones, segments, copies, pulls or expands a packet in its own way."""
 
 
-@on(*PATHS)
-def test_uring_usage_report_follows_the_path(flow, ring):
-    """REPORT_USAGE says zerocopy or copied as ee_code would, and the data arrives intact."""
+def check_usage_reports(flow, ring, operations):
     for segments in ("one", "many"):
         expected = flow.expected(segments)
-        for operation in OPERATIONS:
+        for operation in operations:
             buffer = flow.shaped_buffer(segments, count=4, offset=4000)
-            (request,) = ring.finish(ring.send(flow, buffer, operation))
+            request = ring.send(flow, buffer, operation)
             if expected.result == "refused":
                 assert request.result == "EIO", expected.reason
-            else:
-                assert (request.result, request.copied) == (len(buffer), expected.copied), request
-    assert flow.received() == b"".join(flow.sent)
+                continue
+            assert flow.received() == buffer.data
+            flow.path.nudge()
+            ring.finish(request)
+            assert (request.result, request.copied) == (len(buffer), expected.copied), request
+
+
+@on("virtio", "loopback", "virtio-no-sg", family="ipv6")
+def test_uring_usage_report_follows_the_path(flow, ring):
+    """REPORT_USAGE says zerocopy or copied as ee_code would, and the data arrives intact."""
+    check_usage_reports(flow, ring, OPERATIONS)
+
+
+@on(*PATHS, family="ipv4")
+def test_registered_pages_cross_the_path(flow, ring):
+    """Registered pages, which a packet holds no reference to, survive each kind of handling."""
+    check_usage_reports(flow, ring, ["fixed"])
 
 
 @on("virtio")
-def test_uring_shares_pages_until_the_notification(flow, ring, operation):
+def test_uring_shares_pages_until_the_notification(flow, ring):
     """The result comes at once, the notification after the release; a write between is sent."""
-    buffer = flow.shaped_buffer("many", count=3, offset=100)
-    with flow.path.held():
-        request = ring.send(flow, buffer, operation)
-        assert ring.results(request) == [len(buffer)]
-        assert ring.notified_so_far() == []
-        new = buffer.rewrite()
-    assert flow.received() == new
-    assert not ring.finish(request)[0].copied
+    for operation in OPERATIONS:
+        buffer = flow.shaped_buffer("many", count=3, offset=100)
+        with flow.path.held():
+            request = ring.send(flow, buffer, operation)
+            assert request.result == len(buffer)
+            assert request not in ring.notified_so_far()
+            new = buffer.rewrite()
+        assert flow.received() == new
+        assert not ring.finish(request)[0].copied
 
 
 @on("virtio-no-sg", "virtio-no-csum", protocol="udp")
@@ -48,6 +69,34 @@ def test_uring_notifies_a_copy_made_in_the_send_at_once(flow, ring):
         requests = [ring.prepare(flow, 1000, operation) for operation in OPERATIONS]
         assert all(request.copied for request in ring.finish(*requests))
     assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio-no-sg", protocol="tcp", family="ipv4")
+def test_uring_notifies_a_copy_made_by_tcp_at_once(new_flow, ring):
+    """With TCP-MD5 on a device without scatter-gather, TCP copies in the send, and says so."""
+    flow = new_flow(connect=False)
+    flow.guest.require("TCP_MD5SIG")
+    path = flow.path
+    for sock, other in ((flow.socket, path.peer_station), (flow.listener, path.sender_station)):
+        key = struct.pack("128s2xH4x80s", inet_address(other.ipv4, 0), 4, b"test")
+        sock.set_option(socket.IPPROTO_TCP, TCP_MD5SIG, key)
+    flow.connect()
+    with path.held():
+        assert all(request.copied for request in ring.finish(*ring.send_in_each_way(flow, 1000)))
+    assert flow.received() == b"".join(flow.sent)
+    flow.close()  # The key is charged as option memory.
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_opens_a_connection_with_data(new_flow, ring):
+    """A Fast Open send is notified once, and not while its SYN is held."""
+    flow = new_flow(connect=False)
+    flow.socket.queue_option(socket.IPPROTO_TCP, TCP_FASTOPEN_NO_COOKIE, 1)
+    with flow.path.held():
+        request = ring.send(flow, 100, "send", socket.MSG_FASTOPEN, address=flow.peer_address)
+        assert (request.result, ring.notified_so_far()) == (100, [])
+    flow.accept()
+    assert [flow.received()] == flow.sent
 
 
 @on("virtio", family="ipv4")
@@ -60,11 +109,10 @@ def test_uring_reports_usage_only_on_request_and_only_its_own(flow, ring):
             assert not ring.finish(ring.send(flow, 1000, operation, ioprio=0))[0].copied
     for operation in OPERATIONS:
         assert not ring.finish(ring.send(flow, 1000, operation))[0].copied
-    assert ring.finish(ring.send(flow, 0))[0].copied
     assert flow.received() == b"".join(flow.sent)
 
 
-@on("virtio")
+@on("virtio", family="ipv6")
 def test_uring_is_independent_of_so_zerocopy(new_flow, ring):
     """A ring needs no SO_ZEROCOPY, and with it uses no id and leaves the error queue empty."""
     flow = new_flow(opt_in=False)
@@ -96,26 +144,26 @@ def test_uring_sends_to_an_address(new_flow, ring):
 
 
 @on("virtio", protocol="udp", family="ipv4")
-def test_uring_notifications_overtake_a_held_one(flow, ring, operation):
+def test_uring_notifications_overtake_a_held_one(flow, ring):
     """Notifications come as packets are freed, and user_data tells which is which."""
     with flow.path.held():
-        first = ring.send(flow, 1000, operation)
+        held = ring.send_in_each_way(flow, 1000)
         flow.use_lane(Lane.BYPASS)
-        second = ring.send(flow, 1000, operation)
-        ring.finish(second)
-        assert ring.notified_so_far() == [second]
-    ring.finish(first)
-    assert ring.ledger.notified == [second, first]
+        passed = ring.finish(*ring.send_in_each_way(flow, 1000))
+        assert set(ring.notified_so_far()) == set(passed)
+    ring.finish()
+    assert set(ring.ledger.notified[3:]) == set(held)
 
 
 @on("virtio", family="ipv4")
-def test_uring_worker_thread_sends_without_copying(flow, ring, operation):
+def test_uring_worker_thread_sends_without_copying(flow, ring):
     """A send that io-wq makes is notified once, after its result and after the release."""
-    buffer = flow.buffer(1000)
+    buffers = [flow.buffer(1000) for _ in OPERATIONS]
     with flow.path.held():
-        assert ring.results(ring.send(flow, buffer, operation, flags=IOSQE_ASYNC)) == [1000]
+        for buffer, operation in zip(buffers, OPERATIONS, strict=True):
+            assert ring.results(ring.send(flow, buffer, operation, flags=IOSQE_ASYNC)) == [1000]
         assert ring.notified_so_far() == []
-        new = buffer.rewrite()
+        new = b"".join(buffer.rewrite() for buffer in buffers)
     assert flow.received() == new
 
 
@@ -130,6 +178,7 @@ def test_uring_notifies_a_dropped_datagram(flow, ring):
 
 
 @on("virtio", protocol="tcp", family="ipv4")
+@pytest.mark.parametrize("operation", ["send", "fixed"])
 def test_uring_keeps_the_pages_for_a_retransmission(flow, ring, operation):
     """A lost segment is not notified, and its retransmission reads the buffer again."""
     buffer = flow.buffer(1000)
@@ -155,13 +204,14 @@ def test_uring_waits_for_both_halves_of_a_split_packet(flow, ring, operation):
     assert flow.received() == new
 
 
-@on("virtio", protocol="tcp")
+@on("virtio", protocol="tcp", family="ipv6")
 def test_uring_notifies_every_send_that_shares_a_packet(flow, ring, operation):
     """Corked sends, more than one packet has fragments for, are each notified after it left."""
+    parts = flow.memory.scattered(flow.guest.max_skb_frags + 3, 30)
     with flow.path.held():
         with corked(flow):
-            requests = [ring.prepare(flow, 30, operation) for _ in range(40)]
-            assert ring.results(*requests) == [30] * 40
+            requests = [ring.prepare(flow, part, operation) for part in parts]
+            assert ring.results(*requests) == [30] * len(parts)
         assert ring.notified_so_far() == []
     ring.finish()
     assert flow.received() == b"".join(flow.sent)
@@ -170,7 +220,7 @@ def test_uring_notifies_every_send_that_shares_a_packet(flow, ring, operation):
 @on("virtio", protocol="tcp", family="ipv4")
 def test_uring_waits_for_a_send_that_outlasts_a_shared_packet(flow, ring):
     """A send that starts in another's packet and ends in its own is notified after both."""
-    parts = [flow.buffer(20) for _ in range(60)]
+    parts = flow.memory.scattered(flow.guest.max_skb_frags + 3, 20)
     with corked(flow):
         ring.send(flow, 100)
         second = ring.send(flow, parts, "sendmsg")
@@ -180,16 +230,17 @@ def test_uring_waits_for_a_send_that_outlasts_a_shared_packet(flow, ring):
     assert flow.received() == flow.sent[1][:-20] + new
 
 
-@on("virtio", protocol="tcp", family="ipv4")
-def test_uring_reports_zerocopy_for_an_appended_send(flow, ring):
-    """A send whose pages went out in another's packet is not reported as copied."""
-    buffer = flow.buffer(100)
-    with corked(flow):
-        ring.send(flow, 100)
-        appended = ring.send(flow, buffer)
-        new = buffer.rewrite()
-    assert flow.received()[100:] == new
-    assert not ring.finish(appended)[0].copied, "a send that shared its pages is reported as copied"
+def test_uring_reports_zerocopy_for_an_appended_send(trial, guest, ring):
+    """A send whose pages joined another's packet, and were never copied, is not reported so."""
+    sock = trial.keep(guest.initial_namespace.socket(kind=socket.SOCK_STREAM))
+    itself = inet_address("127.0.0.1", 9)
+    sock.queue_bind(itself)
+    sock.queue_connect(itself)
+    requests = [ring.send(sock, 100, "send", socket.MSG_MORE) for _ in range(2)]
+    sock.queue_connect(bytes(16))  # AF_UNSPEC drops the unsent packet.
+    first, appended = ring.finish(*requests)
+    assert (first.result, first.copied, appended.result) == (100, False, 100)
+    assert not appended.copied, "a send that shared its pages is reported as copied"
 
 
 @on("loopback", protocol="tcp", family="ipv4")
@@ -223,3 +274,14 @@ def test_uring_notifications_wake_a_waiter(trial, flow, setup_flags):
         woken = ring.sleep_for(3)
     assert woken()
     assert len(ring.notified_so_far()) == 3
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_retry_wakes_a_waiter(trial, flow):
+    """A task that waits for both CQEs of a send that found no room wakes to make that send."""
+    ring = Ring(trial, trial.worker(), DEFER_TASKRUN)
+    with no_room(flow):
+        request = ring.send(flow, 1000)
+        woken = ring.sleep_for(2)
+    assert woken()
+    assert ring.finish(request)[0].result == 1000

@@ -9,49 +9,54 @@ from zcbed.guest.arguments import Struct
 from zcbed.interfaces.memlock import locked_pages, pages_charged_for
 from zcbed.interfaces.uring import OPERATIONS
 from zcbed.interfaces.vsock import PACKET_SIZE, VsockFlow
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, GuestError, ids
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids
 from zcbed.zerocopy.abi import SO_ZEROCOPY
 
 CREDIT = 8192
 
 
+@pytest.fixture
+def vsock(trial):
+    return VsockFlow(trial)
+
+
 @pytest.fixture(params=[socket.SOCK_STREAM, socket.SOCK_SEQPACKET], ids=["stream", "seqpacket"])
-def vsock(request, trial):
-    return VsockFlow(trial, request.param)
+def kind(request):
+    return request.param
 
 
-@pytest.mark.parametrize("size", [1, PACKET_SIZE, 2 * PACKET_SIZE + 1])
-def test_vsock_shares_pages_until_the_receiver_reads(vsock, size):
+def test_vsock_shares_pages_until_the_receiver_reads(trial, kind):
     """A send of one packet or several has one id, which completes as zerocopy after the read."""
-    buffer = vsock.buffer(size, offset=100)
-    vsock.send(buffer)
-    assert vsock.completed_so_far() == []
-    assert buffer.rewrite() == vsock.received()
-    assert vsock.completions() == [Completion(0, 0, copied=False)]
+    vsock = VsockFlow(trial, kind)
+    for id_, size in enumerate((1, PACKET_SIZE, 2 * PACKET_SIZE + 1)):
+        buffer = vsock.buffer(size, offset=100)
+        vsock.send(buffer)
+        assert vsock.completed_so_far() == []
+        assert buffer.rewrite() == vsock.received()
+        assert vsock.completions() == [Completion(id_, id_, copied=False)]
 
 
-@pytest.mark.parametrize("size", [1000, 2 * PACKET_SIZE + 1])
-def test_vsock_completion_waits_for_the_last_byte(trial, size):
+def test_vsock_completion_waits_for_the_last_byte(vsock):
     """Nothing completes while one byte of a send is unread."""
-    vsock = VsockFlow(trial)
-    vsock.send(size)
-    head = vsock.received(size - 1)
-    assert vsock.completed_so_far() == []
-    assert [head + vsock.received()] == vsock.sent
-    assert ids(vsock.completions()) == [0]
+    for id_, size in enumerate((1000, 2 * PACKET_SIZE + 1)):
+        vsock.send(size)
+        head = vsock.received(size - 1)
+        assert vsock.completed_so_far() == []
+        assert head + vsock.received() == vsock.sent[id_]
+        assert ids(vsock.completions()) == [id_]
 
 
-def test_vsock_completion_covers_every_packet_of_a_short_send(trial):
+def test_vsock_completion_covers_every_packet_of_a_short_send(vsock):
     """A send that faults after its first packet has an id, which waits for that packet."""
-    vsock = VsockFlow(trial)
     assert vsock.send(vsock.buffer(PACKET_SIZE).overrun(1000), partial=True) == PACKET_SIZE
     assert vsock.completed_so_far() == []
     assert [vsock.received()] == vsock.sent
     assert vsock.completions() == [Completion(0, 0, copied=False)]
 
 
-def test_vsock_ids_count_flagged_sends(vsock):
+def test_vsock_ids_count_flagged_sends(trial, kind):
     """Only flagged sends with data use ids, small ones stay intact, and unread ids merge."""
+    vsock = VsockFlow(trial, kind)
     for size, flags in [(10, PLAIN), (10, MSG_ZEROCOPY), (0, MSG_ZEROCOPY), (10, PLAIN)] * 3:
         vsock.send(size, flags)
     assert vsock.completed_so_far() == []
@@ -59,12 +64,22 @@ def test_vsock_ids_count_flagged_sends(vsock):
     assert vsock.completions() == [Completion(0, 2, copied=False)]
 
 
-def test_vsock_sends_many_iovecs(vsock):
-    """The iovecs of a send arrive in order, all from the sender's pages."""
-    parts = [vsock.buffer(300, offset=4000) for _ in range(8)]
-    vsock.send(parts)
-    assert b"".join(part.rewrite() for part in parts) == vsock.received()
+def test_vsock_sends_as_many_iovecs_as_a_packet_has_fragments(vsock):
+    """That many arrive in order from the sender's pages. One more is refused, and uses no id."""
+    parts = vsock.memory.scattered(vsock.guest.max_skb_frags + 1, 300)
+    assert vsock.try_send(parts) == "ENOMEM"
+    vsock.send(parts[1:])
+    assert vsock.completed_so_far() == []
+    assert b"".join(part.rewrite() for part in parts[1:]) == vsock.received()
     assert vsock.completions() == [Completion(0, 0, copied=False)]
+
+
+def test_vsock_compacts_small_packets_before_it_completes_them(trial):
+    """A receiver that merges its small packets has copied each one that it reports."""
+    vsock = VsockFlow(trial, credit=CREDIT)
+    vsock.send_each([10] * 40)
+    vsock.completed_so_far()  # Overwrites what is reported.
+    assert vsock.received() == b"".join(vsock.sent)
 
 
 @pytest.mark.parametrize("from_accepted", [False, True], ids=["connected", "accepted"])
@@ -72,8 +87,7 @@ def test_vsock_needs_the_option(trial, from_accepted):
     """The flag is ignored while SO_ZEROCOPY is off, and the option takes only 0 and 1."""
     vsock = VsockFlow(trial, opt_in=False, from_accepted=from_accepted)
     for value in (-1, 2):
-        with pytest.raises(GuestError, match="EINVAL"):
-            vsock.socket.set_option(socket.SOL_SOCKET, SO_ZEROCOPY, value)
+        assert vsock.socket.try_option(socket.SOL_SOCKET, SO_ZEROCOPY, value) == "EINVAL"
     for enabled in (False, True, False):
         vsock.opt_in(enabled)
         assert vsock.socket.option(socket.SOL_SOCKET, SO_ZEROCOPY) == enabled
@@ -119,7 +133,6 @@ def test_vsock_send_that_waits_for_credit_has_one_id(trial):
     assert ids(vsock.completed_so_far()) == [0]
 
 
-@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_SEQPACKET], ids=["stream", "seq"])
 def test_vsock_failed_send_uses_neither_id_nor_credit(trial, kind):
     """After a fault and a refusal by the locked-memory limit, all the credit and id 0 are left."""
     vsock, guest = VsockFlow(trial, kind, credit=CREDIT), trial.guest
@@ -166,3 +179,23 @@ def test_uring_sends_on_vsock(trial, ring, from_accepted):
         assert (request.result, request.notified) == (len(buffer), False)
         assert buffer.rewrite() == vsock.received()
         assert not ring.finish(request)[0].copied
+
+
+def test_uring_copies_on_vsock_without_the_option(trial, ring):
+    """Unlike TCP and UDP, vsock copies for a ring unless SO_ZEROCOPY is set, and says so."""
+    vsock = VsockFlow(trial, opt_in=False)
+    assert all(request.copied for request in ring.finish(*ring.send_in_each_way(vsock, 1000)))
+    assert vsock.received() == b"".join(vsock.sent)
+
+
+def test_uring_waits_for_vsock_credit(trial, ring):
+    """With MSG_WAITALL a send beyond the credit goes on as the peer reads, and is notified once."""
+    vsock = VsockFlow(trial, credit=CREDIT)
+    for operation in OPERATIONS:
+        buffer = vsock.buffer(CREDIT + 1000, offset=100)
+        request = ring.send(vsock, buffer, operation, socket.MSG_WAITALL)
+        head = vsock.received(CREDIT)
+        assert ring.results(request) == [len(buffer)]
+        assert head + vsock.received() == buffer.data
+        ring.finish(request)
+        vsock.barrier()

@@ -11,8 +11,7 @@ from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN, UDP_CORK
 from zcbed.zerocopy.flow import Flow
 from zcbed.zerocopy.memory import Buffer
 
-SOCKET_WAYS = ("plain", "zerocopy", "sendfile", "vmsplice")
-WAYS = SOCKET_WAYS + OPERATIONS
+WAYS = ("plain", "zerocopy", "sendfile", "vmsplice", *OPERATIONS)
 
 
 @contextlib.contextmanager

@@ -6,9 +6,11 @@ import struct
 from collections.abc import Sequence
 
 from zcbed.errors import KernelFailure
+from zcbed.guest.arguments import Struct
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import Call
 from zcbed.guest.sockets import ControlMessage, Message, Socket, inet_address, message_header
+from zcbed.interfaces.leaks import check_freed
 from zcbed.net.addresses import LOCALHOST, PEER, SENDER, Station
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
@@ -23,7 +25,7 @@ MAX_COOKIES = 8
 
 SOL_RDS, ZCOPY_COOKIE, ZCOPY_COMPLETION = 276, 12, 13
 _COMPLETION = struct.Struct(f"I{MAX_COOKIES}I")
-_SO_RDS_TRANSPORT, _TRANSPORT_TCP = 8, 2
+_CONG_MONITOR, _SO_RDS_TRANSPORT, _TRANSPORT_TCP = 6, 8, 2
 
 
 def cookie_message(cookie: int) -> ControlMessage:
@@ -66,6 +68,7 @@ class RdsFlow:
         self.guest = guest = trial.guest
         guest.require("RDS", "RDS_TCP", *["IPV6"] * (family == "ipv6"))
         near = far = guest.initial_namespace
+        self._sockets_before = near.sockets_in_use()
         if remote:
             near, far = _linked_namespaces(trial, family)
         self._device = Device(near, "rds0")
@@ -77,14 +80,15 @@ class RdsFlow:
         self.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
         self.ledger = CookieLedger()
         trial.audited(self)
-        # RDS connects at the first send. The answer shows that it is done at both ends.
-        self.socket.send(b"hello", 0, self.peer_address)
-        self.answer(self.received())
+        self._connect()
+
+    def header(self, buffers: Sequence[Buffer], control: Sequence[ControlMessage]) -> Struct:
+        return message_header([(b.address, len(b)) for b in buffers], self.peer_address, control)
 
     def queue_send(
         self, buffers: Sequence[Buffer], control: Sequence[ControlMessage], flags: int
     ) -> Call:
-        header = message_header([(b.address, len(b)) for b in buffers], self.peer_address, control)
+        header = self.header(buffers, control)
         return self.guest.agent.submit("sendmsg", self.socket.fd, header, flags)
 
     def send(self, cookie: int, *buffers: Buffer) -> None:
@@ -141,13 +145,25 @@ class RdsFlow:
     def audit(self) -> None:
         if not self.socket.closed:
             self.cookies()
+        check_freed(self.guest, self._sockets_before, self.socket, self.receiver)
 
     def dispose(self) -> None:
         self.socket.close()
         self.receiver.close()
 
+    def _connect(self) -> None:
+        """RDS opens eight connections at the first send, and may lose messages while it does."""
+
+        def greeted() -> bool:
+            self.socket.send(b"hello", 0, self.peer_address)
+            return bool(self.receiver.poll(select.POLLIN, 0.05))
+
+        self.guest.patience.until(greeted, "RDS does not connect")
+        self.socket.send(b"ready", 0, self.peer_address)
+        while self.received() != b"ready":
+            pass
+
     def _next_message(self, sock: Socket, flags: int = 0) -> Message:
-        """POLLIN alone may mean no more than a congestion update."""
         found: list[Message] = []
 
         def arrived() -> bool:
@@ -162,6 +178,8 @@ class RdsFlow:
 def _bound_socket(namespace: Namespace, address: bytes) -> Socket:
     sock = namespace.socket(socket.AF_RDS, socket.SOCK_SEQPACKET)
     sock.queue_option(SOL_RDS, _SO_RDS_TRANSPORT, _TRANSPORT_TCP)
+    # Otherwise a change in any port's congestion would show as POLLIN.
+    sock.queue_option(SOL_RDS, _CONG_MONITOR, 1)
     sock.queue_deadline()
     sock.queue_bind(address)
     return sock

@@ -4,7 +4,9 @@ import mmap
 import socket
 import struct
 
+from zcbed.guest.injection import Injection
 from zcbed.guest.process import BackgroundCall, Call
+from zcbed.guest.sockets import Socket
 from zcbed.net.hold import Lane
 from zcbed.zerocopy.trial import Trial
 
@@ -19,7 +21,7 @@ _DATA_OFFSET, _ETHERNET_HEADER = 32, 14
 
 
 class TxRing:
-    """A ring on the path's sending device, with one page for each slot."""
+    """A ring on the path's sending device, whose inner slots cross a page boundary."""
 
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
@@ -33,11 +35,13 @@ class TxRing:
         self._header = bytes.fromhex(macs) + struct.pack("!H", ETHERTYPE)
         self.socket = path.sender.socket(socket.AF_PACKET, socket.SOCK_RAW)
         self.socket.queue_option(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
-        geometry = struct.pack("4I", page, SLOTS, page, SLOTS)
+        self._slot_size = page - 256
+        geometry = struct.pack("4I", SLOTS * page, 1, self._slot_size, SLOTS)
         self.socket.queue_option(_SOL_PACKET, _PACKET_TX_RING, geometry)
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         arguments = (None, SLOTS * page, protection, mmap.MAP_SHARED, self.socket.fd, 0)
         self._slots = guest.agent.call("mmap", *arguments)
+        self._mapped = True
         trial.audited(self)
 
     def write(self, slot: int, size: int = 1000) -> bytes:
@@ -62,13 +66,15 @@ class TxRing:
         self.queue_flush(lane).result()
         return frame
 
+    def flush_failing(self, injection: Injection, nth: int) -> tuple[Call, bool]:
+        return injection.fail_nth(nth, "sendto", *self._send_arguments(socket.MSG_DONTWAIT))
+
     def start_blocking_flush(self) -> BackgroundCall:
         return self._guest.agent.start("sendto", *self._send_arguments(0))
 
     def statuses(self) -> list[str]:
-        page = self._guest.page_size
-        ring = self._guest.agent.peek(self._slots, (SLOTS - 1) * page + 4)
-        codes = (struct.unpack_from("I", ring, slot * page)[0] for slot in range(SLOTS))
+        reads = [self._guest.agent.queue_peek(self._slot(slot), 4) for slot in range(SLOTS)]
+        codes = [int.from_bytes(read(), "little") for read in reads]
         return [_STATUSES.get(code, hex(code)) for code in codes]
 
     def status_so_far(self, slot: int) -> str:
@@ -92,21 +98,37 @@ class TxRing:
         wire.wait(lambda: len(frames()) >= count, "a frame did not reach the wire")
         return frames()
 
+    def captured_by(self, capture: Socket) -> bytes:
+        """The next of the ring's frames in a packet socket."""
+        while not (frame := capture.next_message().data).startswith(self._header):
+            pass
+        return frame
+
+    def try_removal(self) -> str:
+        """Unmap the ring and ask the socket to free it. Return "ok" or the name of the errno."""
+        self._unmap()
+        option = (_SOL_PACKET, _PACKET_TX_RING, bytes(16), 16)
+        return self._guest.agent.submit("setsockopt", self.socket.fd, *option).outcome()
+
     def audit(self) -> None:
-        if not self.socket.closed:
-            patience = self._guest.patience
+        patience = self._guest.patience
+        if self._mapped:
             patience.until(lambda: "sending" not in self.statuses(), "a slot is never given back")
             patience.until(lambda: not self.socket.memory().wmem_alloc, "send memory stays charged")
 
     def close(self) -> None:
-        if not self.socket.closed:
-            self._guest.agent.post("munmap", self._slots, SLOTS * self._guest.page_size)
-            self.socket.close()
+        self._unmap()
+        self.socket.close()
 
     dispose = close
 
+    def _unmap(self) -> None:
+        if self._mapped:
+            self._mapped = False
+            self._guest.agent.post("munmap", self._slots, SLOTS * self._guest.page_size)
+
     def _slot(self, slot: int) -> int:
-        return self._slots + slot * self._guest.page_size
+        return self._slots + slot * self._slot_size
 
     def _send_arguments(self, flags: int) -> tuple[Call | bytes | int | None, ...]:
         return self.socket.fd, None, 0, flags, self._address, len(self._address)

@@ -24,7 +24,7 @@ OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
 IOSQE_IO_LINK, IOSQE_ASYNC, IOSQE_CQE_SKIP_SUCCESS = 0x4, 0x10, 0x40
 POLL_FIRST, FIXED_BUF, REPORT_USAGE = 0x1, 0x4, 0x8
-_ASYNC_CANCEL, _LINK_TIMEOUT, _SEND_ZC, _SENDMSG_ZC = 14, 15, 47, 48
+_ASYNC_CANCEL, _LINK_TIMEOUT, _SEND, _SEND_ZC, _SENDMSG_ZC = 14, 15, 26, 47, 48
 
 
 class _Instance(NamedTuple):
@@ -108,6 +108,20 @@ class Ring:
         )
         self.submit()
         return request
+
+    def send_in_each_way(self, target: Sender | Socket, size: int, **fields: int) -> list[Request]:
+        """Submit one send of new bytes for each of the OPERATIONS."""
+        requests = [
+            self.prepare(target, size, operation, 0, address=None, control=(), **fields)
+            for operation in OPERATIONS
+        ]
+        self.submit()
+        return requests
+
+    def prepare_plain(self, sock: Socket, buffer: Buffer, msg_flags: int = 0) -> Request:
+        """Queue a send that copies."""
+        sqe = Sqe(_SEND, fd=int(sock.fd), addr=buffer.address, len=len(buffer), msg_flags=msg_flags)
+        return self._push(self.ledger.issue("plain"), sqe)
 
     def cancel(self, request: Request) -> None:
         sqe = Sqe(_ASYNC_CANCEL, addr=request.user_data)

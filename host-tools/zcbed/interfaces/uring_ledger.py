@@ -1,16 +1,15 @@
 """The account of a ring: a notification is owed exactly when a send's first CQE has F_MORE."""
 
-import errno
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from zcbed.errors import KernelFailure
+from zcbed.guest.process import errno_name
 from zcbed.interfaces.uring_queues import Cqe
 from zcbed.zerocopy.memory import Buffer
 
 F_MORE, F_NOTIF = 0x2, 0x8
 USAGE_COPIED = -(1 << 31)
-_ERRORS = errno.errorcode | {errno.EOPNOTSUPP: "EOPNOTSUPP"}
 
 
 @dataclass(eq=False)
@@ -68,7 +67,7 @@ class UringLedger:
             raise KernelFailure(f"{request} succeeded without F_MORE")
         if request.buffers and cqe.res > sum(map(len, request.buffers)):
             raise KernelFailure(f"{request} took {cqe.res} bytes, more than it was given")
-        request.result = _ERRORS.get(-cqe.res, cqe.res)
+        request.result = errno_name(-cqe.res) if cqe.res < 0 else cqe.res
         request.more = bool(cqe.flags)
         left, taken = max(cqe.res, 0), []
         for buffer in request.buffers:

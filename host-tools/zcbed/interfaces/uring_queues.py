@@ -87,13 +87,17 @@ class Queues:
         self.process.poke(self._sqes + self._sq_tail % ENTRIES * _SQE.size, _SQE.pack(*sqe))
         self._sq_tail += 1
 
-    def queue_enter(self, wait_for: int = 0, seconds: float = 0) -> Call:
-        """Submit what was pushed, and wait up to `seconds` for so many unread CQEs."""
+    def publish(self) -> tuple[int, int]:
+        """Show the kernel what was pushed. Return the first two arguments of io_uring_enter."""
         count, self._sq_head = self._sq_tail - self._sq_head, self._sq_tail
         if count:
             self.process.poke(self._rings + self._sq_tail_at, struct.pack("I", self._sq_tail))
+        return self._fd, count
+
+    def queue_enter(self, wait_for: int = 0, seconds: float = 0) -> Call:
+        """Submit what was pushed, and wait up to `seconds` for so many unread CQEs."""
         timeout = Struct("QIIP", 0, 0, 0, Pointer(timespec(seconds)))
-        arguments = (self._fd, count, wait_for, _GETEVENTS | _EXT_ARG, timeout, timeout.size)
+        arguments = (*self.publish(), wait_for, _GETEVENTS | _EXT_ARG, timeout, timeout.size)
         return self.process.submit("io_uring_enter", *arguments)
 
     def take_completions(self) -> list[Cqe]:

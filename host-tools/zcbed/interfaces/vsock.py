@@ -6,6 +6,8 @@ import struct
 from zcbed.errors import MissingFeature
 from zcbed.guest.arguments import Out, Struct
 from zcbed.guest.sockets import Socket
+from zcbed.interfaces.leaks import check_freed
+from zcbed.zerocopy.abi import SO_ZEROCOPY
 from zcbed.zerocopy.flow import check_unpoisoned
 from zcbed.zerocopy.ledger import Completion
 from zcbed.zerocopy.sender import Sender
@@ -34,9 +36,13 @@ class VsockFlow(Sender):
         trial.guest.require("VSOCKETS", "VSOCKETS_LOOPBACK")
         if trial.guest.kernel.version < (6, 7):
             raise MissingFeature("the kernel lacks MSG_ZEROCOPY on vsock (6.7)")
-        ends = _connected_pair(trial, kind, credit)
+        self._sockets_before = trial.guest.initial_namespace.sockets_in_use()
+        ends = _connected_pair(trial, kind, credit, opt_in)
         sender, self.receiver = reversed(ends) if from_accepted else ends
-        super().__init__(trial.guest, trial.memory, sender, socket.AF_VSOCK, opt_in)
+        super().__init__(trial.guest, trial.memory, sender, socket.AF_VSOCK, opt_in=False)
+        self.opted_in = opt_in and not from_accepted
+        if opt_in and from_accepted:
+            self.opt_in(True)
         self._read = 0
         trial.audited(self)
 
@@ -64,15 +70,17 @@ class VsockFlow(Sender):
         if not self.receiver.closed:
             self.received()
         super().audit()
+        check_freed(self.guest, self._sockets_before, self.socket, self.receiver)
 
     def dispose(self) -> None:
         self.socket.close()
         self.receiver.close()
 
 
-def _connected_pair(trial: Trial, kind: int, credit: int) -> tuple[Socket, Socket]:
+def _connected_pair(trial: Trial, kind: int, credit: int, opt_in: bool) -> tuple[Socket, Socket]:
     namespace, patience = trial.guest.initial_namespace, trial.guest.patience
     client = namespace.socket(socket.AF_VSOCK, kind)
+    client.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, opt_in)  # It has no transport yet.
     with namespace.socket(socket.AF_VSOCK, kind) as listener:
         for sock in (listener, client):
             sock.queue_option(socket.AF_VSOCK, _BUFFER_SIZE, struct.pack("Q", credit))
