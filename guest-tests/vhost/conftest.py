@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 
 from zcbed.plugin.testbed import boot_arguments_of
 from zcbed.vhost.bench import ZEROCOPY_ON, Bench, check_mode
+from zcbed.vhost.nested import nested_guest
 
 
 @pytest.fixture(params=["tap", "macvtap"])
@@ -26,3 +29,9 @@ def vhost(trial, backend_kind, zerocopy):
 def ring(vhost):
     """A ring of 256 descriptors on a newly opened /dev/vhost-net."""
     return vhost.ring()
+
+
+@pytest.fixture
+def boot_nested(_zcbed_testbed, zerocopy):
+    """Boots a vhost host of the test's own, with a guest inside it, for a `with` block."""
+    return functools.partial(nested_guest, _zcbed_testbed.lab, zerocopy=zerocopy)

@@ -74,11 +74,11 @@ def test_macvtap_copies_at_least_the_ethernet_header(vhost, ring):
 
 
 @pytest.mark.parametrize("indirect", [False, True], ids=["chained", "indirect"])
-def test_fragment_limit(vhost, indirect):
+def test_fragment_limit(vhost, guest, indirect):
     """MAX_SKB_FRAGS pieces after the prefix are shared. One more is copied, and is an error."""
-    size, ring = GOODCOPY_LEN + 10 * (vhost.max_fragments + 1) + 200, vhost.ring()
+    size, ring = GOODCOPY_LEN + 10 * (guest.max_skb_frags + 1) + 200, vhost.ring()
     fitting, excess = (
-        Frame(size, cuts=fragments(vhost.max_fragments + more, 10), indirect=indirect)
+        Frame(size, cuts=fragments(guest.max_skb_frags + more, 10), indirect=indirect)
         for more in (0, 1)
     )
     assert vhost.shared(vhost.ring(), [fitting]) == [0]
@@ -89,8 +89,10 @@ def test_fragment_limit(vhost, indirect):
 
 def test_fragment_limit_counts_pages(vhost, guest):
     """One descriptor is shared up to MAX_SKB_FRAGS pages after the prefix, and not a byte more."""
-    size = GOODCOPY_LEN + vhost.max_fragments * guest.page_size
-    fitting, excess = (Frame(n, SINK, aligned_at=GOODCOPY_LEN) for n in (size, size + 1))
+    # One byte on the first page, since an old macvtap cannot copy MAX_SKB_FRAGS full pages.
+    second_page = GOODCOPY_LEN + 1
+    size = second_page + (guest.max_skb_frags - 1) * guest.page_size
+    fitting, excess = (Frame(n, SINK, aligned_at=second_page) for n in (size, size + 1))
     assert vhost.shared(vhost.ring(), [excess]) == []
     assert vhost.shared(vhost.ring(), [fitting]) == [0]
 
@@ -103,6 +105,7 @@ def test_pending_limit(vhost, size, limit):
     assert vhost.shared(ring, [PROBE] * 2) == [0, 1]
 
 
+@only("tap")
 def test_uncopied_frames_cause_no_backoff(vhost, ring):
     """Frames that a device frees uncopied leave every later frame zerocopy."""
     for _ in range(4):
@@ -124,6 +127,7 @@ def test_short_frames_earn_credit(vhost, ring):
     assert vhost.backs_off(ring)
 
 
+@only("tap")
 def test_errors_and_credit_end_at_1024_packets(vhost, ring):
     """Every 1024 packets both counters start again, however many errors there were."""
     assert len(vhost.shared(ring, [Frame(300)] * 20)) == 20

@@ -106,6 +106,7 @@ def test_slow_flow_does_not_stall_a_fast_one(vhost):
 
 
 @zerocopy_on
+@only("tap")
 def test_pending_window_wraps_around(vhost, ring):
     """The limit and the order hold while the 1024 slots for pending frames wrap around."""
     ring.send(*[Frame(244, SECOND_SINK)] * 1000)

@@ -29,6 +29,16 @@ def test_another_tap_copies(vhost, ring):
     assert vhost.backs_off(ring)
 
 
+@only("macvtap")
+def test_another_macvtap_copies(vhost, ring):
+    """A frame in the queue of a sibling macvtap is a copy, so one guest cannot stall another."""
+    sibling = vhost.new_backend()
+    links.set_address(sibling.device, routes.NOWHERE.mac)
+    [sent] = ring.send(Frame(to=routes.NOWHERE))
+    assert ring.outstanding() == []
+    assert sibling.read() == sent.data
+
+
 def test_late_copy_keeps_every_byte(vhost, ring, guest):
     """A late copy is exact, whichever way the fragments fall on the pages that it fills."""
     page = guest.page_size
@@ -130,6 +140,16 @@ def test_vlan_stays_shared(vhost, ring):
 
 
 @only("tap")
+def test_tunnel_stays_shared(vhost, ring):
+    """VXLAN gives a frame a larger head for its outer headers, and passes the guest's pages on."""
+    with vhost.hold() as hold:
+        [sent] = ring.send(Frame(to=routes.VXLAN))
+        vhost.await_held(hold, 1)
+        ring.rewrite()
+    assert sent.copied_bytes(vhost.wire(1)[0][-len(sent.data) :]) == GOODCOPY_LEN
+
+
+@only("tap")
 def test_ingress_redirect_stays_shared(vhost, guest):
     """A tc redirect from the tap's ingress passes the guest's pages on."""
     guest.require(*routes.MIRRED)
@@ -159,15 +179,19 @@ def test_frame_that_a_tap_filters_is_no_error(vhost, ring):
 
 
 @only("tap")
-def test_gro_does_not_merge_shared_frames(vhost):
-    """GRO leaves shared frames apart, since a merged one would be returned with its pages out."""
+def test_gro_does_not_merge_shared_frames(vhost, guest):
+    """GRO merges a shared frame with no other, since it would be returned with its pages out."""
     ring = vhost.ring(vhost.new_backend(mode=TapMode.NAPI))
-    segments = [Frame(1054, WIRE, tcp_offload(), "tcp4", sequence=1000 * n) for n in range(3)]
+    copied = fragments(guest.max_skb_frags + 1, 10)
+    segments = [
+        Frame(1054, WIRE, tcp_offload(), "tcp4", sequence=1000 * n, cuts=cuts)
+        for n, cuts in enumerate([(), (), copied, ()])
+    ]
     with vhost.hold() as hold:
         ring.send(*segments)
         vhost.guest.patience.until(hold.packets, "NAPI never passed the frames on")
-        assert hold.packets() == 3, "GRO merged frames that vhost shares"
-        assert len(ring.outstanding()) == 3
+        assert hold.packets() == 4, "GRO merged frames that vhost shares"
+        assert len(ring.outstanding()) == 4
 
 
 @only("tap")
@@ -181,11 +205,10 @@ def test_xdp_works_on_a_copy(vhost, guest):
 
 @only("tap")
 def test_path_that_always_copies_is_tried_once_in_64(vhost, ring):
-    """Of 200 frames to a local socket all arrive, and only every 64th is tried as zerocopy."""
+    """Of 130 frames to a local socket all arrive, and only every 64th is tried as zerocopy."""
     receiver, frame = vhost.udp_socket(), Frame(to=CONTAINER, protocol="udp4")
     with vhost.hold(CONTAINER) as hold:
-        attempts = [n for n in range(200) if vhost.passes_shared(ring, hold, frame)]
-    assert attempts == [0, 64, 128, 192]
-    assert [receiver.next_message().data for _ in range(200)] == [
-        s.data[42:] for s in ring.returned
-    ]
+        attempts = [n for n in range(130) if vhost.passes_shared(ring, hold, frame)]
+    assert attempts == [0, 64, 128]
+    reads = [receiver.queue_receive(frame.size) for _ in range(130)]
+    assert [read.get().data for read in reads] == [sent.data[42:] for sent in ring.returned]

@@ -48,5 +48,6 @@ def test_copy_has_no_fragment_limit(vhost, ring, send_buffer):
 def test_batches_take_any_virtio_header(vhost, header):
     """Batched frames are intact with a legacy header, and with one that vhost strips."""
     ring = vhost.ring(vhost.new_backend(header), legacy=header == 10)
-    sent = ring.send(Frame(60), Frame(header=Header(54, checksum=(34, 16))), Frame(9000))
+    # Enough of them to meet stale memory, if vhost leaves a header unwritten.
+    sent = ring.send(*[Frame(60), Frame(header=Header(54, checksum=(34, 16)))] * 30, Frame(9000))
     assert vhost.arrived() == sent

@@ -18,6 +18,7 @@ def test_tap_copies_a_datagram(vhost, trial):
         assert sender.read_completions() == []
         late = buffer.rewrite()
     assert sender.completions() == [Completion(0, 0, copied=True)]
+    sender.audit()
     assert vhost.wire(1)[0][-1000:] == late[-1000:]
 
 

@@ -19,7 +19,7 @@ PROBE = Frame(300, SINK)
 REFUSED = [
     Frame(13, lost=True),
     Frame(header=Header(gso_type=0x7F, gso_size=1000), lost=True),
-    Frame(9000, header=Header(hdr_len=9001), lost=True),
+    Frame(9000, header=Header(hdr_len=9100), lost=True),
     Frame(9000, header=Header(checksum=(8990, 9)), lost=True),
     Frame(9000, flaw=Flaw.UNMAPPED),
 ]
@@ -61,6 +61,13 @@ def test_refused_frame_waits_its_turn(vhost, ring):
 
 
 @zerocopy_on
+def test_hdr_len_just_past_the_frame_is_refused(vhost, ring):
+    """A frame is dropped if its hdr_len exceeds it by one byte, which would be made up."""
+    ring.send(Frame(header=Header(1401), lost=True))
+    assert ring.outstanding() == [], STALL
+
+
+@zerocopy_on
 @only("tap")
 def test_tap_refuses_hdr_len_below_14(vhost, ring):
     """A tap drops a frame whose hdr_len is shorter than an Ethernet header."""
@@ -99,18 +106,33 @@ def test_backend_that_is_down_drops(vhost, zerocopy):
 
 
 @on_and_off
-def test_full_send_buffer_loses_nothing(vhost, ring):
+@pytest.mark.parametrize("sizes", [(60, 1400), (1400, 60)], ids=["short-first", "long-first"])
+def test_full_send_buffer_loses_nothing(vhost, ring, sizes):
     """Frames wait in the ring while the send buffer is full, and then leave in order, unasked."""
     vhost.backend.set_send_buffer(ONE_FRAME)
     with vhost.hold() as hold:
-        sent = ring.send(*(Frame(size) for size in (1400, 1400, 60, 9000, 1400)))
+        sent = ring.send(*(Frame(size) for size in (*sizes, 60, 9000, 1400)))
         assert hold.packets() == 1
         assert ring.outstanding()[-4:] == sent[1:]
+    ring.drain()  # Nobody has read the wire yet, whose queue must not count against the buffer.
     assert vhost.arrived() == sent
 
 
 @zerocopy_on
-@pytest.mark.parametrize("earlier", [0, 1022], ids=["first-slot", "last-slot"])
+def test_shared_pages_count_against_the_send_buffer(vhost, ring):
+    """A shared frame is charged to the backend with its pages, not just with its copied prefix."""
+    vhost.backend.set_send_buffer(20000)
+    with vhost.hold(SINK) as hold:
+        ring.send(*[Frame(20000, SINK)] * 2)
+        assert hold.packets() == 1
+
+
+@zerocopy_on
+@pytest.mark.parametrize(
+    ("backend_kind", "earlier"),
+    [("tap", 0), ("macvtap", 0), ("tap", 1022)],
+    ids=["tap", "macvtap", "last-slot"],
+)
 def test_retried_frame_stays_shared(vhost, ring, earlier):
     """A retry takes the same pending slot again, counts no error and leaks no reference."""
     ring.send(*[Frame(244, SECOND_SINK)] * earlier, Frame(60, SECOND_SINK))
@@ -156,11 +178,13 @@ def test_malformed_chain_stops_the_ring(vhost, ring, zerocopy, flaw):
 @only("tap")
 @pytest.mark.parametrize("pieces", ["few", "many"])
 def test_frame_that_xdp_drops_is_returned(vhost, guest, pieces):
-    """A frame that XDP drops is returned, also if it had too many pieces to be shared."""
+    """A frame that XDP drops is returned, as copied, also if it had too many pieces to share."""
     guest.require("BPF_SYSCALL")
     backend = vhost.new_backend()
     links.attach_xdp(backend.device, links.XDP_DROP)
     ring = vhost.ring(backend)
-    count = 2 if pieces == "few" else vhost.max_fragments + 1
+    count = 2 if pieces == "few" else guest.max_skb_frags + 1
     ring.send(Frame(cuts=fragments(count, 10), lost=True))
     assert ring.outstanding() == [], "the descriptor is lost"
+    links.detach_xdp(backend.device)
+    assert vhost.backs_off(ring)

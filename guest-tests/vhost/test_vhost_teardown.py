@@ -2,6 +2,7 @@
 
 import pytest
 
+from zcbed.vhost.device import SET_BACKEND, SET_OWNER, for_queue
 from zcbed.vhost.routes import SINK
 from zcbed.vhost.testing import GOODCOPY_LEN, Frame, links, on_and_off, only, zerocopy_on
 
@@ -49,6 +50,40 @@ def test_swapping_the_backend_waits_for_the_old_one(vhost, ring):
         assert (ring.outstanding(), ring.returned) == (new, old)
         ring.rewrite()
     assert vhost.copied_bytes() == [GOODCOPY_LEN]
+
+
+@zerocopy_on
+@only("tap")
+@pytest.mark.parametrize("order", ["from-copying", "to-copying"])
+def test_swap_between_a_sharing_and_a_copying_backend(vhost, order):
+    """Each descriptor is returned once across a swap that changes whether frames are shared."""
+    backends = [vhost.packet_backend(), vhost.new_backend(header_size=0)]
+    old, new = backends if order == "from-copying" else reversed(backends)
+    ring = vhost.ring(old)
+    ring.send(Frame())
+    ring.drain()
+    ring.set_backend(new).finish()
+    assert ring.outstanding() == []
+    assert vhost.shared(ring, [Frame()]) == ([0] if order == "from-copying" else [])
+
+
+@zerocopy_on
+@only("tap")
+def test_refused_requests_leave_shared_frames_alone(vhost, ring):
+    """A bad backend or a second owner is refused at once, and what is out stays out."""
+    device = ring.device
+    with vhost.hold(SINK):
+        sent = ring.send(PROBE)
+        for request, argument, error in (
+            (SET_BACKEND, for_queue(device.kick), "ENOTSOCK"),
+            (SET_OWNER, None, "EBUSY"),
+        ):
+            call = device.start(request, argument)
+            assert not vhost.waits(call)
+            assert call.outcome() == error
+        device.waiting = None
+        sent += ring.send(PROBE)
+        assert ring.outstanding() == sent
 
 
 @zerocopy_on

@@ -6,6 +6,7 @@ import stat
 import struct
 from dataclasses import dataclass
 
+from zcbed.guest.arguments import Out
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import AT_FDCWD
 from zcbed.net.device import Device
@@ -42,6 +43,12 @@ class Backend:
     def drop_egress(self, drop: bool) -> None:
         """Have a tap refuse what the kernel sends to it, with a filter for an unused address."""
         self._control(_TUNSETTXFILTER, struct.pack("HH6s", 0, drop, b"\x02"))
+
+    def read(self) -> bytes:
+        """Take the next frame that the kernel has sent to this backend."""
+        frame = Out(1 << 17, counted=True)
+        self.device.namespace.agent.call("read", self.fd, frame, frame.size)
+        return frame.data[self.header_size :]
 
     def close(self) -> None:
         if self.open:

@@ -44,7 +44,6 @@ class Bench:
         self.network = shared_network(self.guest, kind)
         self.backend = self.network.backend
         self.ledger = Ledger()
-        self.max_fragments = int((self.guest.kernel.config or {}).get("MAX_SKB_FRAGS", 17))
         self._trial = trial
         self._rings: list[Ring] = []
         self._holds: list[Hold] = []

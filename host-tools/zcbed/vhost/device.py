@@ -1,10 +1,12 @@
 """An open /dev/vhost-net."""
 
+import contextlib
 import os
 import struct
 
+from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Out
-from zcbed.guest.process import BackgroundCall, Call, Process
+from zcbed.guest.process import BackgroundCall, Call, GuestError, Process
 
 F_VIRTIO_NET_HDR, F_INDIRECT_DESC, F_EVENT_IDX, F_VERSION_1 = (1 << n for n in (27, 28, 29, 32))
 
@@ -24,7 +26,7 @@ def for_queue(value: int, queue: int = TX_QUEUE) -> bytes:
 class VhostDevice:
     def __init__(self, process: Process) -> None:
         self.process = process
-        self._file = process.open("/dev/vhost-net", os.O_RDWR)
+        self.file = process.open("/dev/vhost-net", os.O_RDWR)
         flags = os.EFD_NONBLOCK | os.EFD_CLOEXEC
         events = [process.post("eventfd2", 0, flags) for _ in range(4)]
         self.kick, self.call, self.error, self._unused = self._events = list(map(int, events))
@@ -36,12 +38,21 @@ class VhostDevice:
     def locked(self) -> bool:
         return self.waiting is not None and not self.waiting.done()
 
+    def worker(self) -> int:
+        """The thread that serves the device, if no other has got an owner since."""
+        newest = int(self.process.read_file("/proc/loadavg").split()[-1])
+        for thread in range(newest, 0, -1):
+            with contextlib.suppress(GuestError):
+                if self.process.read_file(f"/proc/{thread}/comm").startswith("vhost-"):
+                    return thread
+        raise KernelFailure("/dev/vhost-net has an owner, but no worker")
+
     def control(self, request: int, argument: bytes | None = None) -> None:
         """Queue an ioctl."""
-        self.process.post("ioctl", self._file, request, argument).name = f"ioctl {request:#x}"
+        self.process.post("ioctl", self.file, request, argument).name = f"ioctl {request:#x}"
 
     def start(self, request: int, argument: bytes | None = None) -> BackgroundCall:
-        self.waiting = self.process.start("ioctl", self._file, request, argument)
+        self.waiting = self.process.start("ioctl", self.file, request, argument)
         return self.waiting
 
     def queue_flush(self) -> None:
@@ -63,5 +74,5 @@ class VhostDevice:
         self.open = False
         for event in self._events:
             self.process.post("close", event)
-        self.waiting = self.process.start("close", self._file)
+        self.waiting = self.process.start("close", self.file)
         return self.waiting

@@ -12,7 +12,7 @@ XDP_DROP, XDP_PASS = 1, 2
 
 _RTM_NEWLINK, _RTM_DELLINK = 16, 17
 _IFF_UP = 1
-_IFLA_MASTER, _IFLA_XDP, _IFLA_XDP_FD, _NLA_F_NESTED = 10, 43, 1, 0x8000
+_IFLA_ADDRESS, _IFLA_MASTER, _IFLA_XDP, _IFLA_XDP_FD, _NLA_F_NESTED = 1, 10, 43, 1, 0x8000
 _BPF_PROG_LOAD, _BPF_PROG_TYPE_XDP = 5, 6
 _BPF_MOVE_TO_R0, _BPF_EXIT = 0xB7, 0x95
 
@@ -32,6 +32,10 @@ def enslave(device: Device, master: Device) -> None:
     _request(device, _RTM_NEWLINK, netlink.attribute(_IFLA_MASTER, struct.pack("I", master.index)))
 
 
+def set_address(device: Device, address: bytes) -> None:
+    _request(device, _RTM_NEWLINK, netlink.attribute(_IFLA_ADDRESS, address))
+
+
 def delete(device: Device) -> None:
     _request(device, _RTM_DELLINK)
 
@@ -42,9 +46,17 @@ def attach_xdp(device: Device, verdict: int) -> None:
     code = struct.pack("BBhiBBhi", _BPF_MOVE_TO_R0, 0, 0, verdict, _BPF_EXIT, 0, 0, 0)
     load = Struct("IIPP", _BPF_PROG_TYPE_XDP, 2, Pointer(code), Pointer("GPL"))
     program = agent.call("bpf", _BPF_PROG_LOAD, load, load.size)
+    _set_xdp(device, program)
+    agent.post("close", program)
+
+
+def detach_xdp(device: Device) -> None:
+    _set_xdp(device, -1)
+
+
+def _set_xdp(device: Device, program: int) -> None:
     descriptor = netlink.attribute(_IFLA_XDP_FD, struct.pack("i", program))
     _request(device, _RTM_NEWLINK, netlink.attribute(_IFLA_XDP | _NLA_F_NESTED, descriptor))
-    agent.post("close", program)
 
 
 def _request(

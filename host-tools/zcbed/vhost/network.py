@@ -85,11 +85,11 @@ class Network:
     ) -> Backend:
         name = next(self._names)
         if self.kind == "macvtap":
-            below = (lower or self.bridge).name
-            self.namespace.configure(
-                [f"ip link add {name} link {below} up type macvtap mode bridge"]
+            lower = lower or self.bridge
+            lower.namespace.configure(
+                [f"ip link add {name} link {lower.name} up type macvtap mode bridge"]
             )
-            return open_macvtap(self.device(name), header_size)
+            return open_macvtap(Device(lower.namespace, name), header_size)
         backend = open_tap(self.namespace, name, header_size, mode)
         links.enslave(backend.device, self.bridge)
         self.set_up(backend.device, True)

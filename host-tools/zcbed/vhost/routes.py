@@ -70,7 +70,7 @@ SECOND_SINK = Route("second-sink", (_dummy("second-sink"),), counted=True)
 LOCAL = Route("local", port=False)
 """The host's own stack."""
 NOWHERE = Route("nowhere", port=False)
-"""For a backend that is not on the bridge."""
+"""For a backend that is not on the bridge, or a device that a test gives this address."""
 
 FLOOD = Route(
     "flood",
@@ -95,6 +95,11 @@ CONTAINER = Route(
 )
 """The host's own stack, behind a device at which frames can be held."""
 VLAN = _vlan("vlan", 1)
+VXLAN = Route(
+    "vxlan",
+    (f"ip link add vxlan type vxlan id 1 remote {BEYOND} dstport 4789 noudpcsum nolearning",),
+    ("VXLAN",),
+)
 NO_SG = _vlan("no-sg", 2, "sg")
 NO_CHECKSUM = _vlan("no-checksum", 3, "tx", intact=False)
 NO_TSO = _vlan("no-tso", 4, "tso", intact=False)

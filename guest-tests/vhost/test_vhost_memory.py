@@ -1,0 +1,92 @@
+"""What vhost-net allocates, and what it does without. Debian's kernels have no fault injection."""
+
+import itertools
+
+import pytest
+
+from zcbed.guest.injection import Injection
+from zcbed.vhost import routes
+from zcbed.vhost.device import RESET_OWNER, SET_BACKEND, SET_OWNER, VhostDevice, for_queue
+from zcbed.vhost.routes import SINK
+from zcbed.vhost.testing import UNLIMITED, Frame, on_and_off, only, zerocopy_on
+
+PROBE = Frame(300, SINK)
+
+
+@pytest.fixture
+def injection(trial):
+    return trial.keep(Injection(trial.guest))
+
+
+@on_and_off
+@pytest.mark.parametrize("size", [60, 9000])
+def test_frame_without_an_skb_is_retried(vhost, ring, injection, zerocopy, size):
+    """After ENOMEM or ENOBUFS vhost sends the frame again, unasked, and counts no error."""
+    # A batch is returned whether or not its frames get an skb.
+    vhost.backend.set_send_buffer(UNLIMITED if zerocopy else UNLIMITED - 1)
+    with vhost.hold(SINK) as hold, injection.one_slab_failure(ring.device.worker()):
+        sent = ring.send(Frame(size, SINK))
+        vhost.await_held(hold, 1)
+        assert ring.outstanding() == (sent if zerocopy and size > 256 else [])
+    assert vhost.backs_off(ring) != zerocopy
+
+
+@zerocopy_on
+@only("tap")
+@pytest.mark.parametrize("route", [routes.WIRE, routes.MIRROR, routes.VETH], ids=str)
+def test_frame_that_cannot_be_copied_is_dropped(vhost, ring, injection, route):
+    """Without memory for a late copy, the frame is dropped and returned, not passed on shared."""
+    vhost.network.build(route)
+    with injection.no_atomic_pages():
+        ring.send(Frame(to=route, lost=True))
+        assert ring.outstanding() == []
+    assert not vhost.backs_off(ring)
+
+
+@zerocopy_on
+@only("tap")
+def test_failed_swap_keeps_the_old_backend(vhost, ring, injection):
+    """Whichever allocation of VHOST_NET_SET_BACKEND fails, the ring goes on sharing."""
+    request = (ring.device.file, SET_BACKEND, for_queue(vhost.new_backend().fd))
+    outcomes = []
+    for nth in itertools.count(1):
+        outcomes.append(injection.fail_nth(nth, "ioctl", *request)[0].outcome())
+        assert vhost.shared(ring, [PROBE]) == [0]
+        if outcomes[-1] not in ("ENOMEM", "EFAULT"):
+            break
+    assert outcomes[-2:] == ["ENOMEM", "ok"]
+
+
+@zerocopy_on
+@only("tap")
+def test_failed_owner_can_try_again(vhost, guest, injection):
+    """VHOST_SET_OWNER fails without memory for its ubuf_info, and then works as if it had not."""
+    device = VhostDevice(guest.agent)
+    outcomes = [injection.fail_nth(n, "ioctl", device.file, SET_OWNER)[0].outcome() for n in (1, 2)]
+    assert outcomes == ["ENOMEM"] * 2
+    assert vhost.shared(vhost.ring(device=device), [PROBE]) == [0]
+
+
+@zerocopy_on
+@only("tap")
+@pytest.mark.parametrize("end", ["reset", "close"])
+def test_owner_leaves_no_memory_behind(vhost, guest, end):
+    """The 64 KiB of ubuf_info that each owner gets are freed with it."""
+    if "KASAN" in (guest.kernel.config or {}):
+        pytest.skip("KASAN keeps freed memory in quarantine")
+
+    def kib_in_slabs():
+        return int(guest.read("/proc/meminfo").partition("SUnreclaim:")[2].split()[0])
+
+    rounds, before = 24, kib_in_slabs()
+    for _ in range(rounds if end == "close" else 1):
+        device = VhostDevice(guest.agent)
+        for _ in range(rounds if end == "reset" else 0):
+            device.control(SET_OWNER)
+            device.control(RESET_OWNER)
+        device.control(SET_OWNER)
+        device.close().finish()
+    guest.patience.until(
+        lambda: kib_in_slabs() - before < rounds * 32,
+        lambda: f"{rounds} owners left {kib_in_slabs() - before} KiB of kernel memory behind",
+    )
