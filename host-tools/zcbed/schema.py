@@ -14,6 +14,10 @@ from zcbed.errors import ZcbedError
 
 SIZE_LIMIT = 1 << 20
 _CLAUSE = re.compile(r"(==|!=|[<>]=?)?\s*v?(\d+)\.(\d+)(?:(\.\d+)|\.[*xy])?", re.ASCII)
+_IN_TOML_TERMS = {
+    "tuple_type": "should be a list; a list of tables is written [[name]]",
+    "model_type": "should be a table",
+}
 
 
 class Table(pydantic.BaseModel):
@@ -125,7 +129,7 @@ def describe(error: pydantic.ValidationError) -> str:
     where = "".join(
         f" #{part + 1}" if isinstance(part, int) else f".{part}" for part in first["loc"]
     )
-    problem = first["msg"].removeprefix("Value error, ")
+    problem = _IN_TOML_TERMS.get(first["type"]) or first["msg"].removeprefix("Value error, ")
     if first["type"] == "literal_error":
         problem += f", not {first['input']!r}"
     return f"{where.lstrip('.')}: {problem}" if where else problem

@@ -14,6 +14,9 @@ from zcbed.report.model import Result
 from zcbed.resources import data_path
 from zcbed.schema import FirstVersion, KernelRange, OneOrMany, Table, Text, in_range, load_toml
 
+# The statement that failed holds its assertion's message, even if something else went wrong in it.
+_QUOTED_SOURCE = re.compile(r"\nat [^\n]+\.py:\d+: [^\n]*\Z")
+
 
 def _checked_symptom(symptom: str) -> str:
     try:
@@ -62,7 +65,7 @@ class KnownFaults:
     def excuse(self, version: Version, result: Result) -> str | None:
         """Return the name of the fault whose symptom this failure is."""
         # A crash or warning is excused only by a symptom that is about it.
-        evidence = result.splat or result.message
+        evidence = result.splat or _QUOTED_SOURCE.sub("", result.message)
         for _, fault in self._faults:
             if fault.concerns(version, result.id) and re.search(fault.symptom, evidence):
                 return fault.name
@@ -78,7 +81,7 @@ class KnownFaults:
 
     def check_names(self, collected: Sequence[str], *, cells: bool) -> None:
         """Refuse a pattern that fits no test. With `cells`, `collected` has all of each test's."""
-        by_function: dict[str, list[str]] = {name: [] for name in _shipped_tests()}
+        by_function: dict[str, list[str]] = {name: [] for name in _tests_beside(collected)}
         for test_id in collected:
             by_function.setdefault(test_id.partition("[")[0], []).append(test_id)
         for file, fault in self._faults:
@@ -94,10 +97,14 @@ class KnownFaults:
                     raise ZcbedError(f"{where}: no cell of the test matches '{pattern}'")
 
 
-def _shipped_tests() -> list[str]:
+def _tests_beside(collected: Sequence[str]) -> list[str]:
+    """Those of the shipped suite and of the user's files, whether they are selected or not."""
     root = data_path("")
+    files = {name: Path(name) for name in {test_id.partition("::")[0] for test_id in collected}}
+    files |= {str(f.relative_to(root)): f for f in data_path("guest-tests").rglob("test_*.py")}
     return [
-        f"{file.relative_to(root)}::{name}"
-        for file in data_path("guest-tests").rglob("test_*.py")
-        for name in re.findall(r"(?m)^def (test_\w+)", file.read_text())
+        f"{name}::{function.decode()}"
+        for name, file in files.items()
+        if file.is_file()
+        for function in re.findall(rb"(?m)^def (test_\w+)", file.read_bytes())
     ]

@@ -83,8 +83,22 @@ class Recorder:
             getattr(report, "zcbed_outcome", "")
         )
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        self._conclude(session)
+        yield
+        # After all that pytest has to say, so that the verdict is the last line.
+        terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
+        if self._run and terminal:
+            quiet = session.config.option.tbstyle == "no"
+            for line in (*failures(self._run) * quiet, *summary(self._run)):
+                terminal.write_line(line)
+
+    def pytest_unconfigure(self) -> None:
+        if self._testbed.refusal:
+            print(f"zcbed: {printable(str(self._testbed.refusal))}", file=sys.stderr)
+
+    def _conclude(self, session: pytest.Session) -> None:
         testbed = self._testbed
         testbed.close()
         if testbed.worker or not testbed.active:
@@ -97,16 +111,6 @@ class Recorder:
                     write_run(testbed.options.out, self._run)
         if testbed.refusal or (session.exitstatus and not self._run):
             session.exitstatus = 2
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._run:
-            quiet = self._testbed.config.option.tbstyle == "no"
-            for line in (*failures(self._run) * quiet, *summary(self._run)):
-                terminalreporter.write_line(line)
-
-    def pytest_unconfigure(self) -> None:
-        if self._testbed.refusal:
-            print(f"zcbed: {printable(str(self._testbed.refusal))}", file=sys.stderr)
 
     def _prepare(self) -> None:
         testbed = self._testbed

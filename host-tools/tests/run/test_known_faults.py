@@ -1,0 +1,154 @@
+"""A known fault excuses its own symptom, in its own tests, on its own kernels."""
+
+from pathlib import Path
+
+import pytest
+from commands import outcomes, refusal, results, zcbed
+from fake_kernels import write
+
+from zcbed.errors import ZcbedError
+from zcbed.plugin.known_faults import KnownFaults
+from zcbed.report.model import Result
+
+FAULT = """\
+[[fault]]
+name = "{name}"
+kernels = {kernels}
+tests = "{tests}"
+symptom = '{symptom}'
+reason = "Nobody has fixed it."
+"""
+# These boot nothing, and are judged as any test is.
+TESTS = """\
+from zcbed.errors import KernelFailure
+
+def broken():
+    raise KernelFailure("ids completed twice")
+
+def test_shows(kernel):
+    assert not kernel, "the id is lost"
+
+def test_shows_something_else(kernel):
+    assert broken(), "the id is lost"
+
+def test_fixed(kernel):
+    assert kernel
+"""
+SHIPPED_TEST = "test_ee_code_follows_the_path"
+
+
+def fault(name="lost-id", kernels='"6.12"', tests="test_shows*", symptom="the id is lost"):
+    return FAULT.format(name=name, kernels=kernels, tests=tests, symptom=symptom)
+
+
+def load(text):
+    Path("faults.toml").write_text(text)
+    return KnownFaults([Path("faults.toml")])
+
+
+def excused(faults, version=(6, 12, 3), test="a/test_b.py::test_shows[veth-tcp]", **fields):
+    failure = Result(id=test, outcome="fail", message="the id is lost", **fields)
+    return faults.excuse(version, failure) == "lost-id"
+
+
+@pytest.fixture
+def run_with_faults(tmp_path, debian):
+    faults = fault() + fault(name="old-news", tests="test_fixed")
+    write(tmp_path, {"test_mine.py": TESTS, "faults.toml": faults})
+    return lambda *words: zcbed("run", "--known-faults", "faults.toml", "--out", "out", *words)
+
+
+def test_known_fault_passes_the_run_and_one_that_is_gone_is_reported(run_with_faults):
+    done = run_with_faults("test_mine.py", "-k", "not else")
+    assert (done.returncode, outcomes("out")) == (0, {"test_shows": "known", "test_fixed": "pass"})
+    assert "known fault: lost-id (1)" in done.stdout
+    assert "note: the known fault 'old-news' no longer shows" in done.stdout
+    assert "'lost-id' no longer shows" not in done.stdout
+
+
+def test_another_symptom_in_the_same_statement_fails(run_with_faults):
+    done = run_with_faults("test_mine.py::test_shows_something_else")
+    assert (done.returncode, outcomes("out")) == (1, {"test_shows_something_else": "fail"})
+
+
+def test_strict_makes_it_a_failure_that_keeps_its_name(run_with_faults):
+    assert run_with_faults("--strict", "test_mine.py::test_shows").returncode == 1
+    result = results("out")["test_shows"]
+    assert (result.outcome, result.known_fault) == ("fail", "lost-id")
+
+
+def test_warning_is_not_excused_by_the_tests_own_symptom():
+    assert not excused(load(fault()), splat="WARNING: CPU: 0 at skb_release_data")
+    assert excused(load(fault(symptom="skb_release_data")), splat="WARNING: at skb_release_data")
+
+
+@pytest.mark.parametrize(
+    ("kernels", "inside", "outside"),
+    [
+        ('"6.1"', [(6, 1, 0), (6, 1, 195)], [(6, 10, 0), (6, 12, 1), (5, 1, 0)]),
+        ('"6.1.y, <6.1.100"', [(6, 1, 99)], [(6, 1, 100), (5, 10, 1)]),
+        ('["5.10", ">= 7.3"]', [(5, 10, 223), (7, 3, 0), (8, 0, 0)], [(5, 1, 0), (7, 2, 9)]),
+        ('"<=6.1"', [(6, 1, 195), (5, 10, 0)], [(6, 2, 0)]),
+        ('">6.1"', [(6, 2, 0)], [(6, 1, 195)]),
+        ('"v6.12.3"', [(6, 12, 3)], [(6, 12, 30)]),
+    ],
+)
+def test_kernel_ranges(kernels, inside, outside):
+    faults = load(fault(kernels=kernels))
+    assert [version for version in inside + outside if excused(faults, version)] == inside
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [
+        ("test_shows", True),
+        ("test_b.py::test_shows[veth-tcp]", True),
+        ("test_shows[*-tcp]", True),
+        ("a/test_b.py::*", True),
+        ("test_show", False),
+        ("shows", False),
+        ("test_shows[*-udp]", False),
+    ],
+)
+def test_test_patterns(pattern, matches):
+    assert excused(load(fault(tests=pattern))) == matches
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (fault() + "[[fault]\n", "not valid TOML: .*line 7"),
+        (fault() + fault().replace("symptom", "symtom"), "fault #2: .*did you mean 'symptom'"),
+        (fault().replace("reason", "#"), "fault #1.reason: Field required"),
+        (fault(kernels="5.10"), "fault #1.kernels: put a version in quotes"),
+        (fault(kernels='"newest"'), "'newest' is not like"),
+        (fault(kernels="[]"), "fault #1.kernels"),
+        (fault(symptom="lost ("), "fault #1.symptom: not a regular expression"),
+        (fault(symptom="lost|"), "it matches any failure"),
+        (fault(symptom=".+"), "it matches any failure"),
+        ("version = 2\n" + fault(), "reads version 1"),
+        ("#" * (1 << 21), "larger than the limit"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_broken_file_says_where(text, message):
+    with pytest.raises(ZcbedError, match=f"^faults.toml: .*{message}"):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[[fault", "faults.toml: not valid TOML"),
+        (
+            fault(tests="test_ee_code_folows_the_path"),
+            f"faults.toml: fault 'lost-id': unknown test 'test_ee_code_folows_the_path'; "
+            f"did you mean '{SHIPPED_TEST}'?",
+        ),
+        (fault(tests=f"{SHIPPED_TEST}[vetj-*]"), "fault 'lost-id': no cell of the test matches"),
+    ],
+    ids=["broken", "no such test", "no such cell"],
+)
+def test_run_refuses_the_file(text, message):
+    Path("faults.toml").write_text(text)
+    assert message in refusal("run", "--known-faults", "faults.toml", "paths/test_copied_flag.py")
