@@ -1,0 +1,82 @@
+"""Edits of Debian's 6.12 source. Their diffs are made afresh, since that source moves on."""
+
+import difflib
+from dataclasses import dataclass
+
+from zcbed.kernel.source import debian_tree
+
+SERIES = "6.12"
+
+
+def original(file):
+    source = debian_tree(SERIES, print)
+    return source.store.read("cat-file", "blob", f"{source.tree}:{file}")
+
+
+@dataclass(frozen=True)
+class Edit:
+    subject: str
+    file: str
+    old: str
+    new: str
+
+    def applied_to(self, text):
+        assert text.count(self.old) == 1, f"{self.file} has changed; adapt '{self.subject}'"
+        return text.replace(self.old, self.new)
+
+    def diff(self):
+        before = original(self.file)
+        sides = (text.splitlines(keepends=True) for text in (before, self.applied_to(before)))
+        return "".join(difflib.unified_diff(*sides, f"a/{self.file}", f"b/{self.file}"))
+
+    def place_of(self, statement):
+        """As `file:line`, after the edit."""
+        before, _ = self.applied_to(original(self.file)).split(statement)
+        line = before.count("\n") + 1
+        return f"{self.file}:{line}"
+
+
+_SG_FROM_ITER = "int zerocopy_sg_from_iter(struct sk_buff *skb, struct iov_iter *from)\n{\n"
+_COPY_HEAD = "\t/* copy up to skb headlen */\n"
+_CONSUME = "\terr = copied;\n\n\tconsume_skb(skb);\n"
+
+HIDDEN_COPY = Edit(
+    "net: report success from skb_copy_ubufs()",
+    "net/core/skbuff.c",
+    "release:\n\tskb_zcopy_clear(skb, false);",
+    "release:\n\tskb_zcopy_clear(skb, true);",
+)
+UNREACHABLE_LINE = Edit(
+    "net: refuse absurd zerocopy lengths",
+    "net/core/skbuff.c",
+    "struct ubuf_info *uarg)\n{\n\tif (uarg) {\n\t\tstruct ubuf_info_msgzc",
+    "struct ubuf_info *uarg)\n{\n\tif (size > INT_MAX)\n\t\treturn ERR_PTR(-E2BIG);\n\n"
+    "\tif (uarg) {\n\t\tstruct ubuf_info_msgzc",
+)
+USE_AFTER_FREE = Edit(
+    "ipv4: set MSG_TRUNC last in ip_recv_error()",
+    "net/ipv4/ip_sockglue.c",
+    _CONSUME,
+    _CONSUME + "\tif (skb->len > len)\n\t\tmsg->msg_flags |= MSG_TRUNC;\n",
+)
+LEAK = Edit(
+    "ipv6: keep a copy of each error",
+    "net/ipv6/datagram.c",
+    _CONSUME,
+    "\tif (!kmemdup(&errhdr, sizeof(errhdr), GFP_KERNEL))\n\t\tcopied = -ENOMEM;\n" + _CONSUME,
+)
+COMMENT = Edit(
+    "net: reword a comment",
+    "net/core/datagram.c",
+    _COPY_HEAD,
+    "\t/* The linear part is always copied. */\n",
+)
+TYPO = Edit("net: add a local", COMMENT.file, _SG_FROM_ITER, _SG_FROM_ITER + "\tint spare\n")
+TYPO_MENDED = Edit("net: drop the local", COMMENT.file, TYPO.new, TYPO.old)
+
+
+def note(number):
+    """A change that compiles nothing."""
+    title = "\nMSG_ZEROCOPY\n============\n"
+    file = "Documentation/networking/msg_zerocopy.rst"
+    return Edit(f"docs: add note {number}", file, title, f"{title}\nNote {number}.\n")

@@ -1,0 +1,164 @@
+"""The whole workflow on Debian's 6.12 source, with real builds and guests.
+
+`pytest -s` shows the output that docs/patches.md quotes.
+"""
+
+import os
+import re
+import subprocess
+import sys
+
+import planted
+import pytest
+from fake_kernels import git, write
+
+from zcbed.kernel.source import debian_tree
+from zcbed.report.model import load_run
+from zcbed.resources import cached
+
+pytestmark = pytest.mark.slow
+
+SOURCE = ("--kernel", f"debian-source:{planted.SERIES}")
+TESTS = ("--topology", "loopback", "paths/test_copied_flag.py")
+SELFTESTS = "tools/testing/selftests/net"
+
+
+@pytest.fixture
+def zcbed(tmp_path):
+    def call(*words):
+        done = subprocess.run(
+            [sys.executable, "-m", "zcbed", *map(str, words)],
+            cwd=tmp_path,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        print("$ zcbed", *words, f"\n{done.stdout}")
+        return done.returncode, done.stdout
+
+    return call
+
+
+def as_diff(edit):
+    return edit.diff()
+
+
+def as_mbox(edit):
+    """As a mail client saves a thread."""
+    mails = [("0/1] A cover letter", ""), (f"1/1] {edit.subject}", f"---\n{edit.diff()}")]
+    return "".join(
+        f"From zcbed@example.invalid Thu Jan  1 00:00:00 1970\nSubject: [PATCH net {subject}\n\n"
+        f"Why.\n{body}-- \nA signature\n\n"
+        for subject, body in reversed(mails)
+    ).replace("\n", "\r\n")
+
+
+@pytest.mark.parametrize("form", [as_diff, as_mbox])
+def test_check_blames_a_breaking_patch(zcbed, tmp_path, form):
+    write(tmp_path, {"copy.patch": form(planted.HIDDEN_COPY)})
+    status, text = zcbed("check", *SOURCE, "--patch", "copy.patch", "--out", "out", *TESTS)
+    assert status == 1
+    assert "Regressed, confirmed by a repeat" in text
+    base, patched = (load_run(tmp_path / "out" / name) for name in ("base", "patched"))
+    assert (set(base.counts()), set(patched.counts())) == ({"pass"}, {"fail"})
+    assert base.kernel.config_hash == patched.kernel.config_hash
+    assert (len(base.kernel.patches), len(patched.kernel.patches)) == (0, 1)
+    assert zcbed("compare", "out/patched", "out/base")[1].count("fail -> pass") == 1
+
+
+@pytest.mark.parametrize("form", [as_diff, as_mbox])
+def test_check_clears_a_comment(zcbed, tmp_path, form):
+    write(tmp_path, {"comment.patch": form(planted.COMMENT)})
+    status, text = zcbed("check", *SOURCE, "--patch", "comment.patch", *TESTS)
+    assert status == 0
+    assert "Verdict:  no regression\n" in text
+
+
+def test_coverage_names_an_unreachable_line(zcbed, tmp_path):
+    edit, statement = planted.UNREACHABLE_LINE, "return ERR_PTR(-E2BIG);"
+    write(tmp_path, {"limit.patch": edit.diff()})
+    status, text = zcbed("run", *SOURCE, "--patch", "limit.patch", "--coverage", *TESTS)
+    assert status == 0
+    assert "Coverage of the patch: 1 of 2 lines reached" in text
+    assert f"missed {edit.place_of(statement)}: {statement}" in text
+
+
+def test_debug_profile_passes_unpatched(zcbed, tmp_path):
+    assert zcbed("run", *SOURCE, "--profile", "debug", "--out", "out", *TESTS)[0] == 0
+    assert load_run(tmp_path / "out").notes == []
+
+
+def test_debug_profile_shows_the_lines_of_a_use_after_free_and_a_leak(zcbed, tmp_path):
+    freed, leak = planted.USE_AFTER_FREE, planted.LEAK
+    write(tmp_path, {"errors.patch": freed.diff() + leak.diff()})
+    kernel = (*SOURCE, "--profile", "debug", "--patch", "errors.patch")
+    assert zcbed("run", *kernel, "--out", "out", *TESTS, "-k", "udp and one")[0] == 1
+    splats = {test.family: test.splat for test in load_run(tmp_path / "out").tests}
+    headline = splats["ipv4"].splitlines()[0]
+    assert "use-after-free in ip_recv_error" in headline
+    assert freed.place_of("if (skb->len > len)") in headline
+    assert splats["ipv6"].startswith("unreferenced object")
+    assert leak.place_of("kmemdup(&errhdr") in splats["ipv6"]
+
+
+def test_the_kernels_own_selftest_runs_in_the_shell(zcbed, tmp_path):
+    write(tmp_path, {"msg_zerocopy.c": planted.original(f"{SELFTESTS}/msg_zerocopy.c")})
+    subprocess.run(["gcc", "-O2", "-o", "msg_zerocopy", "msg_zerocopy.c"], cwd=tmp_path, check=True)
+    # msg_zerocopy.sh gives its receiver 0.2 s to start, which an emulated guest can miss.
+    script = """
+        ip netns exec peer ./msg_zerocopy -4 -t 2 -D 192.0.2.2 -r tcp &
+        until ip netns exec peer ss -Htln | grep -q :8000; do kill -0 $! || exit; done
+        ./msg_zerocopy -4 -t 1 -D 192.0.2.2 -z tcp && wait $!
+    """
+    status, text = zcbed("shell", *SOURCE, "--", "sh", "-c", script)
+    assert status == 0
+    assert re.search(r"tx=[1-9].* txc=[1-9]\d* zc=y", text)
+
+
+@pytest.fixture(scope="module")
+def users_tree():
+    """Eight commits on the source, a stash, and a change that is staged but not committed."""
+    source = debian_tree(planted.SERIES, print)
+    history = [
+        *(planted.note(1), planted.COMMENT, planted.note(2), planted.TYPO, planted.TYPO_MENDED),
+        *(planted.HIDDEN_COPY, planted.note(3), planted.note(4)),
+    ]
+
+    def fill(tree):
+        def change(edit):
+            write(tree, {edit.file: edit.applied_to((tree / edit.file).read_text())})
+
+        git(tree, "init", "-q")
+        write(tree, {".git/objects/info/alternates": f"{source.store.directory}/objects\n"})
+        git(tree, "reset", "--hard", git(tree, "commit-tree", "-m", "Base", source.tree).strip())
+        for edit in history:
+            change(edit)
+            git(tree, "commit", "-m", edit.subject, edit.file)
+        change(planted.note(5))
+        git(tree, "stash")
+        git(tree, "checkout", "HEAD~8", "--", planted.HIDDEN_COPY.file)
+
+    # At a lasting path, so that its workspace serves the next run too.
+    tree = cached("test-trees", f"linux-{source.tree[:12]}", fill)
+    before = file_times(tree)
+    yield tree
+    assert file_times(tree) == before
+
+
+def file_times(tree):
+    paths = (os.path.join(top, name) for top, *kinds in os.walk(tree) for k in kinds for name in k)
+    return {path: os.lstat(path).st_ctime_ns for path in paths}
+
+
+def test_bisect_finds_the_fault_among_eight_commits(zcbed, users_tree):
+    status, text = zcbed("bisect", "--kernel", users_tree, "--good", "HEAD~8", *TESTS)
+    culprit = git(users_tree, "rev-parse", "--short=12", "HEAD~2").strip()
+    assert status == 0
+    assert f'The first bad commit is {culprit} ("{planted.HIDDEN_COPY.subject}")' in text
+    assert "is skipped: the kernel does not build" in text
+
+
+def test_an_uncommitted_fix_counts(zcbed, users_tree, tmp_path):
+    assert zcbed("run", "--kernel", users_tree, "--out", "out", *TESTS)[0] == 0
+    assert load_run(tmp_path / "out").kernel.commit.endswith("-dirty")
