@@ -20,13 +20,39 @@ long native_fill(const long *args)
 	return 0;
 }
 
-/* A freed page loses its anonymous mapping, and one that was reused is mapped again. */
-static bool is_unmapped_but_alive(int page_flags, uint64_t frame)
+static uint64_t flags_of(int page_flags, uint64_t frame)
 {
 	uint64_t flags = 0;
 
-	if (pread(page_flags, &flags, sizeof(flags), frame * sizeof(flags)) < 0)
-		return false;
+	return pread(page_flags, &flags, sizeof(flags), frame * sizeof(flags)) < 0 ? 0 : flags;
+}
+
+/* The per-CPU LRU batches hold references too. */
+static void drain_lru_batches(void *any_memory)
+{
+	size_t page_size = getpagesize();
+
+	madvise((void *)((uintptr_t)any_memory & -page_size), page_size, MADV_COLD);
+}
+
+/* A page that lost a reference too many is freed in silence, which clears its flags. */
+static bool any_is_mapped_but_freed(int page_flags, uint64_t *entries, size_t count)
+{
+	const uint64_t in_use = 1 << KPF_ANON | 1 << KPF_UPTODATE | 1 << KPF_ZERO_PAGE;
+
+	drain_lru_batches(entries);
+	for (size_t i = 0; i < count; i++)
+		if (entries[i] & PAGEMAP_PRESENT &&
+		    !(flags_of(page_flags, entries[i] & PAGEMAP_FRAME) & in_use))
+			return true;
+	return false;
+}
+
+/* A freed page loses its anonymous mapping, and one that was reused is mapped again. */
+static bool is_unmapped_but_alive(int page_flags, uint64_t frame)
+{
+	uint64_t flags = flags_of(page_flags, frame);
+
 	return flags & (1 << KPF_ANON) && flags & (1 << KPF_SWAPBACKED) &&
 	       !(flags & (1 << KPF_MMAP));
 }
@@ -35,6 +61,7 @@ static bool is_unmapped_but_alive(int page_flags, uint64_t frame)
  * Unmap args[1] bytes at args[0], and return how many of the pages the kernel
  * still refers to after waiting up to args[2] milliseconds for it to let go.
  * args[3] and args[4] are /proc/self/pagemap and /proc/kpageflags.
+ * Fails with EUCLEAN if the kernel has freed a page that is still mapped.
  */
 long native_unmap(const long *args)
 {
@@ -45,11 +72,14 @@ long native_unmap(const long *args)
 	if (!entries)
 		return -ENOMEM;
 	if (pread(args[3], entries, count * sizeof(*entries),
-		  args[0] / page_size * sizeof(*entries)) < 0 ||
-	    munmap((void *)args[0], args[1])) {
+		  args[0] / page_size * sizeof(*entries)) < 0)
 		alive = -errno;
+	else if (any_is_mapped_but_freed(args[4], entries, count))
+		alive = -EUCLEAN;
+	if (munmap((void *)args[0], args[1]))
+		alive = -errno;
+	if (alive)
 		count = 0;
-	}
 	for (size_t i = 0; i < count; i++) {
 		while (entries[i] & PAGEMAP_PRESENT &&
 		       is_unmapped_but_alive(args[4], entries[i] & PAGEMAP_FRAME)) {
@@ -57,8 +87,7 @@ long native_unmap(const long *args)
 				alive++;
 				break;
 			}
-			/* Drains the per-CPU LRU batches, which hold references too. */
-			madvise((void *)((uintptr_t)entries & -page_size), page_size, MADV_COLD);
+			drain_lru_batches(entries);
 			usleep(1000);
 		}
 	}

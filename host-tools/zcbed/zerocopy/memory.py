@@ -185,9 +185,11 @@ class Memory:
             files = agent.open("/proc/self/pagemap"), agent.open("/proc/kpageflags")
             size = self._next_address - _REGION
             # The agent sleeps a millisecond at a time, which often takes longer.
-            unmapping = agent.post("unmap", _REGION, size, int(patience.seconds * 250), *files)
+            unmapping = agent.submit("unmap", _REGION, size, int(patience.seconds * 250), *files)
             for file in files:
                 agent.post("close", file)
+            if unmapping.outcome() == "EUCLEAN":
+                raise KernelFailure("the kernel freed a sent page that is still mapped")
             if alive := unmapping.result():
                 raise patience.expired(f"the kernel leaks references to {alive} of the sent pages")
         elif mappings:
