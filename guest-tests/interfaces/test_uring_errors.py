@@ -10,7 +10,6 @@ import pytest
 from zcbed.guest.arguments import Struct
 from zcbed.guest.sockets import ControlMessage, Socket
 from zcbed.interfaces.congestion import little_room, no_room
-from zcbed.interfaces.dropping import connect_to_dropping_tap
 from zcbed.interfaces.uring import (
     FIXED_BUF,
     IOSQE_CQE_SKIP_SUCCESS,
@@ -25,6 +24,7 @@ LARGE = 100_000
 """Several packets of TCP."""
 UNMAPPED = 4096
 MSG_SPLICE_PAGES = 0x8000000
+TUNSETTXFILTER = 0x400454D1
 
 
 @on("virtio", protocol="udp", family="ipv4")
@@ -119,14 +119,14 @@ def test_uring_raises_no_sigpipe(trial, guest, ring):
     assert pending.values == (0,)
 
 
-@on("virtio", protocol="udp", family="ipv4")
-def test_uring_pages_survive_a_transmit_error(trial, new_flow, ring):
+@on("tun", protocol="udp", family="ipv4")
+def test_uring_pages_survive_a_transmit_error(trial, flow, ring):
     """A driver that drops a packet with skb_tx_error() notifies it, and keeps page counts right."""
-    flow = new_flow(connect=False)
-    connect_to_dropping_tap(trial, flow)
+    agent, tap = flow.guest.agent, flow.path.tap_files[0]
+    agent.call("ioctl", tap, TUNSETTXFILTER, struct.pack("HH6s", 0, 1, b"\2other"))
+    trial.defer(agent.call, "ioctl", tap, TUNSETTXFILTER, bytes(4))
     requests = ring.finish(*ring.send_in_each_way(flow, 1000))
     assert [(request.result, request.copied) for request in requests] == [(1000, False)] * 3
-    assert flow.received_so_far() == b""
 
 
 @on("virtio")

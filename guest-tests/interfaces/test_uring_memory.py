@@ -54,10 +54,12 @@ def test_uring_sends_from_registered_huge_pages(trial, flow, ring):
 def test_uring_charges_only_the_sent_part_of_a_huge_page(trial, flow, ring):
     """A send from deep inside a registered huge page costs the send buffer one small page."""
     region = trial.huge_pages(1)
-    ring.register(region)
+    index = ring.register(region)
     with flow.path.held():
         ring.send(flow, region[HUGE // 2 :][:1000], "fixed")
         charged = flow.socket.memory().wmem_alloc
+    ring.finish()
+    ring.queues.set_buffer(index, 0, 0)
     assert charged < 2 * flow.guest.page_size, "the pages before the sent one are charged too"
 
 

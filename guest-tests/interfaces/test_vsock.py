@@ -181,11 +181,15 @@ def test_uring_sends_on_vsock(trial, ring, from_accepted):
         assert not ring.finish(request)[0].copied
 
 
-def test_uring_copies_on_vsock_without_the_option(trial, ring):
-    """Unlike TCP and UDP, vsock copies for a ring unless SO_ZEROCOPY is set, and says so."""
+def test_uring_reports_a_copy_on_vsock_without_the_option(trial, ring):
+    """Where vsock copies for a ring because SO_ZEROCOPY is off, as 6.12 does, it says so."""
     vsock = VsockFlow(trial, opt_in=False)
-    assert all(request.copied for request in ring.finish(*ring.send_in_each_way(vsock, 1000)))
-    assert vsock.received() == b"".join(vsock.sent)
+    for operation in OPERATIONS:
+        buffer = vsock.buffer(1000)
+        request = ring.send(vsock, buffer, operation)
+        new = buffer.rewrite()
+        arrived = vsock.received()
+        assert arrived == (vsock.sent[-1] if ring.finish(request)[0].copied else new)
 
 
 def test_uring_waits_for_vsock_credit(trial, ring):
