@@ -198,7 +198,7 @@ class Judge:
         extra = ["--slow"] * bool(item.get_closest_marker("slow"))
         extra += ["--strict"] * bool(result.known_fault) + topology * bool(own_file)
         result.repeat = shlex.join(["zcbed", "run", *machine, *extra, result.id])
-        if cell and re.search(r"\b(copied|zerocopy|ee_code)\b", result.message.partition("\n")[0]):
+        if cell and re.search(r"\b(copied|zerocopy|ee_code)\b", result.message):
             axes = ["--protocol", cell.protocol] if cell.protocol else []
             axes += ["--family", cell.family] if cell.family else []
             result.explain = shlex.join(["zcbed", "explain", *machine, *topology, *axes])
