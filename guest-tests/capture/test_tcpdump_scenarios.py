@@ -1,6 +1,6 @@
 """The tcpdump scenarios of `zcbed repro`. Over IPv4: test_taps.py has both families."""
 
-from zcbed.repro.testing import STACKED, play_and_expect
+from zcbed.repro.testing import play_and_expect
 from zcbed.testing import on
 
 
@@ -25,7 +25,7 @@ def test_tcpdump_clone(path, trial):
     play_and_expect(trial, "tcpdump-clone", "reproduced", expected, ["ipv4"])
 
 
-@on(STACKED)
+@on("bridge")
 def test_tcpdump_mismatch(path, trial):
     """A capture copies only its clone: the packet keeps the pages, and the id waits for it."""
     shared = {"capture": "old", "id": "pending", "wire": "new", "peer": "new", "ee_code": "copied"}
@@ -43,7 +43,7 @@ def test_tcpdump_stalled(path, trial):
         "suspended tcpdump": both({"id": "copied", "capture": "old"}),
         "unread packet socket": both({"id": "copied", "capture": "old"}),
         "no capture": both({"id": "zerocopy"}),
-        "packet held in the qdisc": {"UDP id": "pending"},
+        "packet held in the qdisc": {"TCP id": "pending"},
     }
     play_and_expect(trial, "tcpdump-stalled", "not reproduced", expected, ["ipv4"])
 

@@ -1,6 +1,6 @@
 """What a write to a buffer in flight can do: the tocttou scenarios of `zcbed repro`."""
 
-from zcbed.repro.testing import STACKED, play_and_expect
+from zcbed.repro.testing import play_and_expect
 from zcbed.testing import on
 
 SHARED = {"wire": "new", "peer": "new", "ee_code": "zerocopy"}
@@ -34,7 +34,7 @@ def test_tocttou_filter(path, trial):
     play_and_expect(trial, "tocttou-filter", "reproduced", expected)
 
 
-@on(STACKED)
+@on("bridge")
 def test_tocttou_checksum(path, trial):
     """A software checksum is taken over a private copy, so no later write can falsify it."""
     at_checksum = {"wire": "new", "checksum": "valid", "peer": "new", "ee_code": "copied"}

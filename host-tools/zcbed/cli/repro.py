@@ -57,7 +57,7 @@ def execute(args: argparse.Namespace) -> int:
     try:
         with (
             Lab(kernel, MachineSpec(options.accel, options.append), [topology]) as lab,
-            watching_health(lab.guest()),
+            watching_health(lab),
         ):
             report = perform(scenario, lab.path(topology), args.family, out)
     except (KernelFailure, GuestError) as failure:

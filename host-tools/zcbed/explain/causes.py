@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel
 
@@ -15,30 +15,39 @@ FROM_PACKET = ("skb_copy_bits", "skb_copy_and_csum_bits")
 FORWARD = ("ip_forward", "ip6_forward")
 RECEIVE = "napi_gro_receive_entry"
 
+SMALLEST_PAYLOAD = 120
+"""Only its size tells a copy of the payload from one of headers, or of a barrier's datagram."""
+_MORE_THAN_HEADERS = 256
+
 _NIC_DRIVER = re.compile(r"virtnet_poll|e1000_clean.*")
 _INTERRUPTED = ("handle_softirqs", "__do_softirq")
 _LOCAL_DELIVERY = "local delivery"
 _SEND_CALL = "the send call itself"
+_NFQUEUE = "(__)?nfqnl_.*"
 
-# The innermost caller that is listed here asked for the copy.
-_REQUESTERS = {
+# These get a copy of their own, and the packet goes on with the sender's pages.
+_ONLOOKERS = {
     "dev_queue_xmit_nit": "a packet capture",
     "packet_rcv|tpacket_rcv": "a packet socket",
-    "tun_net_xmit": "a tun or tap device",
     "__skb_tstamp_tx": "a transmit timestamp",
+    _NFQUEUE: "nfqueue's message to user space",
+}
+# The innermost caller that is listed here asked for the copy.
+_REQUESTERS = {
+    **_ONLOOKERS,
+    "tun_net_xmit": "a tun or tap device",
     "__netif_receive_skb_core|ip_local_deliver(_finish)?|ip6_input(_finish)?": _LOCAL_DELIVERY,
     "skb_checksum_help|skb_segment": "software checksumming",
     "validate_xmit_skb": "a device without scatter-gather",
     "esp6?_output(_head)?": "ESP",
     "tcf_csum_.*": "tc's csum action",
     "tcf_pedit_act": "tc's pedit action",
-    "nfqnl_.*": "nfqueue",
     "ip_do_fragment|ip6_fragment": "IP fragmentation",
 }
 # Checksumming and segmenting are services: the next of these callers is their client.
 _CLIENTS = {
     "xfrm_output|esp[46]_gso_segment": "ESP",
-    "nfqnl_.*": "nfqueue",
+    _NFQUEUE: "nfqueue",
     "skb_udp_tunnel_segment": "a UDP tunnel",
     "ip_do_fragment|ip6_fragment": "IP fragmentation",
     "tap_handle_frame": "macvtap",
@@ -52,6 +61,11 @@ class Copy(BaseModel):
     """None if no caller is known to zcbed; `stack` still tells."""
     stack: list[str]
     after_mark: bool
+    """Whether it came after the buffer was rewritten."""
+
+    @property
+    def for_onlooker(self) -> bool:
+        return self.behalf in _ONLOOKERS.values()
 
     def __str__(self) -> str:
         if self.behalf:
@@ -64,8 +78,14 @@ def was_pinned(events: Sequence[Event]) -> bool:
     return any(event.name == PIN for event in events)
 
 
-def first_copy(events: Sequence[Event]) -> Copy | None:
-    """The first copy out of the sender's pages. What follows it mostly reads that copy."""
+def first_copy(events: Sequence[Event], size: int = _MORE_THAN_HEADERS) -> Copy | None:
+    """The first copy of the packet itself, or else the first that was made for an onlooker."""
+    least = min(size, _MORE_THAN_HEADERS)
+    copies = _copies([event for event in events if event.size is None or event.size >= least])
+    return min(copies, key=lambda copy: copy.for_onlooker, default=None)
+
+
+def _copies(events: Sequence[Event]) -> Iterator[Copy]:
     shared = marked = False
     for index, event in enumerate(events):
         callers = list(itertools.takewhile(lambda name: name not in _INTERRUPTED, event.callers))
@@ -79,7 +99,7 @@ def first_copy(events: Sequence[Event]) -> Copy | None:
             shared &= not any(map(_NIC_DRIVER.fullmatch, callers))
         elif event.name in SEND and callers and not _pins(events[index + 1 :]):
             # The copy routines of lib/ cannot be probed, but a send either pins or copies.
-            return Copy(function=callers[0], behalf=_SEND_CALL, stack=callers, after_mark=marked)
+            yield Copy(function=callers[0], behalf=_SEND_CALL, stack=callers, after_mark=marked)
         elif event.name == ORPHAN and shared:
             function, behalf = ORPHAN, _requester(callers)
             if behalf == _LOCAL_DELIVERY and any(e.name in FORWARD for e in events[index:]):
@@ -88,8 +108,7 @@ def first_copy(events: Sequence[Event]) -> Copy | None:
             function, behalf = (callers or [event.name])[0], _requester(callers)
         if function:
             stack = [event.name, *callers]
-            return Copy(function=function, behalf=behalf, stack=stack, after_mark=marked)
-    return None
+            yield Copy(function=function, behalf=behalf, stack=stack, after_mark=marked)
 
 
 def _pins(following: Sequence[Event]) -> bool:

@@ -11,7 +11,7 @@ _COUNTS = re.compile(r"entries-in-buffer/entries-written: (\d+)/(\d+)")
 _LINE = re.compile(r" \d+\.\d+: (?:<stack trace>|(?P<name>\w+): (?P<text>.*))$")
 _FRAME = re.compile(r" => (\w+)")
 _CALLER = re.compile(r"\bcaller=(\w+)")
-_SIZE = re.compile(r"\bsize=(\d+)")
+_SIZE = re.compile(r"\blen=(\d+)")
 
 
 @dataclass

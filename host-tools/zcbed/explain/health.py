@@ -3,17 +3,22 @@
 import contextlib
 from collections.abc import Iterator
 
-from zcbed.errors import KernelFailure, ZcbedError
-from zcbed.guest.guest import Guest
+from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
 from zcbed.guest.process import GuestError
+from zcbed.net.lab import Lab
 
 
 @contextlib.contextmanager
-def watching_health(guest: Guest) -> Iterator[None]:
+def watching_health(lab: Lab) -> Iterator[None]:
     """Raise KernelBug if the kernel crashes or warns during the block."""
     try:
         yield
-    except (KernelFailure, GuestError, ZcbedError):
-        guest.check_health()
+    except (KernelFailure, GuestError, MissingFeature, ZcbedError):
+        _check(lab)
         raise
-    guest.check_health()
+    _check(lab)
+
+
+def _check(lab: Lab) -> None:
+    if lab.current_guest:
+        lab.current_guest.check_health()

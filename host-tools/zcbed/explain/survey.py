@@ -1,82 +1,89 @@
 """Trace one real send of each protocol and size, with a rewrite as the independent witness."""
 
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from pydantic import BaseModel, computed_field
-
-from zcbed.explain.causes import Copy, first_copy, was_pinned
-from zcbed.explain.tracer import Tracer
+from zcbed.errors import KernelFailure, MissingFeature
+from zcbed.explain.causes import SMALLEST_PAYLOAD, first_copy, was_pinned
+from zcbed.explain.health import watching_health
+from zcbed.explain.model import Send, Shape, Survey
+from zcbed.explain.tracer import Tracer, Untraceable
+from zcbed.guest.process import GuestError
+from zcbed.net.lab import Lab
 from zcbed.net.path import Path
-from zcbed.net.topology import Family, Protocol
+from zcbed.net.topology import FAMILIES, PROTOCOLS, Family, Protocol, Topology
 from zcbed.zerocopy.flow import SEGMENT_SIZE, Flow
+from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.trial import Trial
 
-Shape = Literal["one segment", "two segments", "IP fragments"]
-_SHAPES: tuple[tuple[Protocol, Shape], ...] = (
-    ("tcp", "one segment"),
-    ("tcp", "two segments"),
-    ("udp", "one segment"),
-    ("udp", "two segments"),
-    ("udp", "IP fragments"),
-)
-# Compared at the payload's end, since kernels before 6.0 copy a datagram's first bytes.
-_TAIL = 64
+SIZES = range(SMALLEST_PAYLOAD, 60_001)
+"""The largest fits into a datagram and into one GSO packet."""
+
+# The witness is one byte in the first segment, behind what kernels before 6.0 copy of a datagram.
+_WITNESS_OFFSET = 500
+_INVERTED = bytes(range(255, -1, -1))
 
 
-class Send(BaseModel):
-    protocol: Protocol
-    family: Family
-    shape: Shape
-    size: int
-    refused: str | None = None
-    """The errno's name, if the send failed."""
-    ee_code: Literal["zerocopy", "copied"] | None = None
-    pinned: bool = False
-    first_copy: Copy | None = None
-    peer_got: Literal["old", "new", "other"] | None = None
-    """The buffer is rewritten while the packet waits in the sender's qdisc."""
+class Selection(NamedTuple):
+    protocols: Sequence[Protocol] = PROTOCOLS
+    families: Sequence[Family] = FAMILIES
+    sizes: Sequence[int] = ()
+    """With none, one size of each shape that the kernel treats in its own way."""
 
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def unreported_copy(self) -> bool:
-        return self.ee_code == "zerocopy" and bool(self.first_copy or self.peer_got == "old")
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def witness_agrees(self) -> bool:
-        frozen = self.first_copy is not None and not self.first_copy.after_mark
-        return bool(self.refused) or self.peer_got == ("old" if frozen else "new")
+    def sends(self) -> Iterator[tuple[Protocol, Family, Shape, int]]:
+        usual: list[tuple[Shape, int]] = [
+            ("small", SMALLEST_PAYLOAD),
+            ("one segment", SEGMENT_SIZE),
+            ("two segments", 0),
+            ("IP fragments", 2 * SEGMENT_SIZE),
+        ]
+        shapes: list[tuple[Shape, int]] = [("one call", size) for size in self.sizes]
+        for protocol, (shape, size), family in itertools.product(
+            self.protocols, shapes or usual, self.families
+        ):
+            if (protocol, shape) != ("tcp", "IP fragments"):
+                yield protocol, family, shape, size
 
 
-class Survey(BaseModel):
-    topology: str
-    description: str
-    sends: list[Send] = []
-    missing: str | None = None
-    """Why this kernel or host cannot set the topology up."""
+def take_surveys(lab: Lab, topologies: Iterable[Topology], wanted: Selection) -> Iterator[Survey]:
+    """A kernel that fails on one topology is booted again for the next."""
+    tracers = functools.cache(Tracer)
+    # Modules that a topology loads cost the next one a boot.
+    for topology in sorted(topologies, key=lambda topology: topology.file.loads):
+        survey = Survey(topology=topology.name, description=topology.file.description)
+        try:
+            with watching_health(lab):
+                path = lab.path(topology)
+                survey.sends.extend(trace_sends(path, tracers(path.guest), wanted))
+                lab.discard_path()
+        except (KernelFailure, GuestError) as failure:
+            if lab.boot_failed:
+                raise
+            survey.failure = str(failure)
+            lab.discard_guest()
+        except Untraceable:
+            raise
+        except MissingFeature as missing:
+            survey.missing = str(missing)
+        yield survey
 
 
-class Explanation(BaseModel):
-    version: Literal[1] = 1
-    kernel: str
-    surveys: list[Survey] = []
-
-
-def trace_sends(path: Path, tracer: Tracer) -> Iterator[Send]:
-    for (protocol, shape), family in itertools.product(_SHAPES, path.families):
+def trace_sends(path: Path, tracer: Tracer, wanted: Selection) -> Iterator[Send]:
+    families = [family for family in wanted.families if family in path.families]
+    if not families:
+        raise MissingFeature("the kernel lacks CONFIG_IPV6")
+    for protocol, family, shape, size in wanted._replace(families=families).sends():
         with Trial(path.guest, path) as trial:
-            send = _trace_send(trial.flow(protocol, family), shape, tracer)
+            flow = trial.flow(protocol, family)
+            # TCP small queues would keep a third segment back until the release.
+            buffer = flow.buffer(size) if size else flow.shaped_buffer("many", count=2)
+            send = _trace_send(flow, shape, buffer, tracer)
         yield send
 
 
-def _trace_send(flow: Flow, shape: Shape, tracer: Tracer) -> Send:
-    if shape == "IP fragments":
-        buffer = flow.buffer(2 * SEGMENT_SIZE)
-    else:
-        # TCP small queues would keep a third segment back until the release.
-        buffer = flow.shaped_buffer("one" if shape == "one segment" else "many", count=2)
+def _trace_send(flow: Flow, shape: Shape, buffer: Buffer, tracer: Tracer) -> Send:
     send = Send(protocol=flow.protocol, family=flow.family, shape=shape, size=len(buffer))
     old = buffer.data
     with tracer.recording() as events:
@@ -84,12 +91,13 @@ def _trace_send(flow: Flow, shape: Shape, tracer: Tracer) -> Send:
             if (result := flow.try_send(buffer)) == "sent":
                 flow.path.barrier()
             tracer.mark()
-            new = buffer.rewrite()
+            new = buffer.rewrite(old.translate(_INVERTED))
         if result != "sent":
             flow.failure_used_an_id()
             return send.model_copy(update={"refused": result})
-        tail = flow.received()[-_TAIL:]
+        at = min(_WITNESS_OFFSET, len(flow.sent[0]) - 1)
+        byte = flow.received()[at]
         send.ee_code = "copied" if flow.completions()[0].copied else "zerocopy"
-    send.peer_got = "old" if tail == old[-_TAIL:] else "new" if tail == new[-_TAIL:] else "other"
-    send.pinned, send.first_copy = was_pinned(events), first_copy(events)
+    send.peer_got = "old" if byte == old[at] else "new" if byte == new[at] else "other"
+    send.pinned, send.first_copy = was_pinned(events), first_copy(events, len(buffer))
     return send

@@ -1,8 +1,10 @@
 """A survey as a table."""
 
 import itertools
+import textwrap
 
-from zcbed.explain.survey import Send, Survey
+from zcbed.explain.model import Send, Survey
+from zcbed.report.text import printable
 
 _HEADINGS = ("", "send", "bytes", "ee_code", "rewrite", "payload copied in")
 LEGEND = """\
@@ -13,24 +15,31 @@ rewrite: which bytes the peer got, when the buffer was overwritten with the pack
 
 def describe_survey(survey: Survey, *, stacks: bool = False) -> str:
     lines = [f"{survey.topology}: {survey.description}"]
+    if survey.sends:
+        lines += _table(survey.sends, stacks)
     if survey.missing:
-        return f"{lines[0]}\n  not traced: {survey.missing}"
-    rows: list[tuple[tuple[str, ...], list[str]]] = [(_HEADINGS, [])]
-    for send in survey.sends:
-        rows.append((_cells(send), send.first_copy.stack if stacks and send.first_copy else []))
-    widths = [max(map(len, column)) for column in zip(*(cells for cells, _ in rows), strict=True)]
-    for cells, stack in rows:
-        padded = itertools.starmap(str.ljust, zip(cells, [1, *widths[1:]], strict=True))
-        lines += ["  ".join(padded).rstrip(), *(f"       {frame}" for frame in stack)]
-    return "\n".join(lines)
+        lines.append(f"   not traced: {survey.missing}")
+    if survey.failure:
+        lines.append(textwrap.indent(f"FAILED: {survey.failure}", "   "))
+    return printable("\n".join(lines))
+
+
+def _table(sends: list[Send], stacks: bool) -> list[str]:
+    rows = [_HEADINGS, *map(_cells, sends)]
+    widths = [max(1, *map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for cells, send in zip(rows, [None, *sends], strict=True):
+        padded = itertools.starmap(str.ljust, zip(cells, widths, strict=True))
+        lines.append("  ".join(padded).rstrip())
+        if stacks and send and send.first_copy:
+            lines += (f"       {frame}" for frame in send.first_copy.stack)
+    return lines
 
 
 def _cells(send: Send) -> tuple[str, ...]:
     what = (f"{send.protocol} {send.family}, {send.shape}", str(send.size))
     if send.refused:
         return ("", *what, "-", "-", f"- (the send fails with {send.refused})")
-    shared = send.pinned and send.ee_code == "zerocopy" and send.peer_got == "new"
-    explained = send.witness_agrees and (send.first_copy or shared)
-    flag = "!" if send.unreported_copy and explained else "" if explained else "?"
-    where = send.first_copy or ("- (not copied)" if shared else "unknown: no probe saw a copy")
-    return (flag, *what, str(send.ee_code), str(send.peer_got), str(where))
+    flag = "?" if not send.explained else "!" if send.unreported_copy else ""
+    where = "- (not copied)" if send.explained else "unknown: no probe saw a copy"
+    return (flag, *what, str(send.ee_code), str(send.peer_got), str(send.first_copy or where))

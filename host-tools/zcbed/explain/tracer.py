@@ -15,7 +15,11 @@ from zcbed.guest.process import AT_FDCWD
 _ROOT = "/run/zcbed-tracing"
 _GROUP = "events/zcbed"
 _RECEIVE = f"events/net/{causes.RECEIVE}"
-_MORE_THAN_HEADERS = 256
+_FILTER = f"len >= {causes.SMALLEST_PAYLOAD}"
+
+
+class Untraceable(MissingFeature):
+    """The kernel lacks kprobes, or one of the probe points."""
 
 
 class Probe(NamedTuple):
@@ -35,22 +39,25 @@ PROBES = (
 
 class Tracer:
     def __init__(self, guest: Guest, probes: tuple[Probe, ...] = PROBES) -> None:
-        """Raise MissingFeature unless every probe can be set: a partial trace would mislead."""
-        guest.require("KPROBE_EVENTS", "STACKTRACE")
+        """Raise Untraceable unless every probe can be set: a partial trace would mislead."""
+        for option in ("KPROBE_EVENTS", "STACKTRACE"):
+            if not guest.has(option):
+                raise Untraceable(f"the kernel lacks CONFIG_{option}")
+        guest.require(*["IPV6"] * guest.has("IPV6"))  # A module has probe points once loaded.
         self._guest = guest
         guest.agent.submit("mkdirat", AT_FDCWD, _ROOT, 0o755).status()
         if guest.agent.submit("mount", "tracefs", _ROOT, "tracefs", 0, None).status() < 0:
-            raise MissingFeature("the kernel has no tracefs (CONFIG_FTRACE)")
+            raise Untraceable("the kernel has no tracefs (CONFIG_FTRACE)")
         with contextlib.ExitStack() as undo:
             undo.callback(guest.agent.call, "umount2", _ROOT, 0)
             for file, what in (("kprobe_events", "CONFIG_KPROBE_EVENTS"), (_RECEIVE, _RECEIVE)):
                 if not guest.exists(f"{_ROOT}/{file}"):
-                    raise MissingFeature(f"the kernel lacks {what}")
+                    raise Untraceable(f"the kernel lacks {what}")
             self._write("tracing_on", "0")
             undo.callback(self._write, "kprobe_events", "")
             for probe in probes:
                 self._define(probe)
-            self._write(f"{_RECEIVE}/filter", f"len >= {_MORE_THAN_HEADERS}")
+            self._write(f"{_RECEIVE}/filter", _FILTER)
             for switch in ("options/stacktrace", f"{_GROUP}/enable", f"{_RECEIVE}/enable"):
                 self._write(switch, "1")
                 undo.callback(self._write, switch, "0")
@@ -78,7 +85,7 @@ class Tracer:
 
     def _define(self, probe: Probe) -> None:
         agent, refusals = self._guest.agent, []
-        size = f" size=$arg{probe.size_argument}:u32" if probe.size_argument else ""
+        size = f" len=$arg{probe.size_argument}:u32" if probe.size_argument else ""
         for symbol in probe.symbols:
             line = f"p:zcbed/{symbol} {symbol} caller=$stack0:symbol{size}\n".encode()
             file = agent.open(f"{_ROOT}/kprobe_events", os.O_WRONLY | os.O_APPEND)
@@ -87,9 +94,9 @@ class Tracer:
             if status < 0:
                 refusals.append(f"{symbol} ({errno.errorcode[-status]})")
             elif size:
-                self._write(f"{_GROUP}/{symbol}/filter", f"size >= {_MORE_THAN_HEADERS}")
+                self._write(f"{_GROUP}/{symbol}/filter", _FILTER)
         if len(refusals) == len(probe.symbols):
-            raise MissingFeature(f"the kernel has no probe point {' or '.join(refusals)}")
+            raise Untraceable(f"the kernel has no probe point {' or '.join(refusals)}")
 
     def _write(self, file: str, content: str) -> None:
         self._guest.write(f"{_ROOT}/{file}", content)

@@ -8,7 +8,7 @@ from typing import Any
 from zcbed.guest.arguments import Pointer, Struct
 from zcbed.net.device import Device
 from zcbed.net.topology import Protocol, Segments
-from zcbed.repro.scenario import STACKED, Case, Scenario
+from zcbed.repro.scenario import Case, Scenario
 from zcbed.repro.take import Take
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN
 from zcbed.zerocopy.flow import Flow
@@ -106,5 +106,5 @@ CHECKSUM = Scenario(
         Case("control", "plain TCP", partial(_tcp, flags=PLAIN)),
         Case("positive control", "edited after the checksum", _edit_after_checksum),
     ),
-    (STACKED,),
+    ("bridge",),
 )

@@ -3,9 +3,8 @@
 import re
 from pathlib import Path as FilePath
 
-from zcbed.errors import MissingFeature
 from zcbed.explain.causes import first_copy, was_pinned
-from zcbed.explain.tracer import Tracer
+from zcbed.explain.tracer import Tracer, Untraceable
 from zcbed.net.path import Path
 from zcbed.net.topology import Family
 from zcbed.net.wire import write_pcap
@@ -48,7 +47,7 @@ def _trace(prevented: list[tuple[Case, CaseResult]], trial: Trial, family: Famil
     """Play the cases again under kprobes, which the verdict thus never depends on."""
     try:
         tracer = Tracer(trial.guest)
-    except MissingFeature as missing:
+    except Untraceable as missing:
         for _, result in prevented:
             result.prevented_by = f"cause unknown, since {missing}"
         return

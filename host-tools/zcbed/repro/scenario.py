@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path as FilePath
 from typing import NamedTuple
 
 from zcbed.net.path import Path
@@ -12,8 +11,6 @@ from zcbed.net.wire import Frame
 from zcbed.repro.model import CaseResult, Report, Role
 from zcbed.repro.take import Take
 from zcbed.zerocopy.trial import Trial
-
-STACKED = str(FilePath(__file__).with_name("topologies") / "stacked.toml")
 
 
 class Case(NamedTuple):

@@ -8,7 +8,7 @@ from zcbed.net.capture import ANY_DEVICE, Tap, Tcpdump, captured_payload
 from zcbed.net.device import Device
 from zcbed.net.path import Path
 from zcbed.net.topology import PROTOCOLS
-from zcbed.repro.scenario import STACKED, Case, Scenario
+from zcbed.repro.scenario import Case, Scenario
 from zcbed.repro.take import Take
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN
 from zcbed.zerocopy.flow import Flow
@@ -120,7 +120,7 @@ def _no_capture(take: Take) -> bool:
 
 
 def _held_packet(take: Take) -> bool:
-    flow = take.flow("udp")
+    flow = take.flow("tcp")
     with take.held():
         take.send(flow, MSG_ZEROCOPY)
         late = _observe_id(take, flow)
@@ -148,7 +148,7 @@ MISMATCH = Scenario(
         Case("experiment", "MSG_ZEROCOPY", partial(_write_after_capture, flags=MSG_ZEROCOPY)),
         Case("control", "plain sends", partial(_write_after_capture, flags=PLAIN)),
     ),
-    (STACKED,),
+    ("bridge",),
 )
 
 STALLED = Scenario(

@@ -6,10 +6,8 @@ from zcbed.errors import KernelFailure, ZcbedError
 from zcbed.net.topology import Family
 from zcbed.repro.catalog import find_scenario
 from zcbed.repro.model import Outcome
-from zcbed.repro.scenario import STACKED, play
+from zcbed.repro.scenario import play
 from zcbed.zerocopy.trial import Trial
-
-__all__ = ["STACKED", "play_and_expect"]
 
 
 def play_and_expect(
