@@ -13,7 +13,7 @@ from zcbed.testing import MSG_ZEROCOPY, ids, on
 @on("virtio", "virtio-no-tso", "virtio-no-sg")
 @pytest.mark.parametrize("situation", ["idle", "corked", "captured"])
 def test_failed_allocation_loses_and_doubles_nothing(new_flow, trial, situation):
-    """Whichever allocation fails, a send that succeeded completes once and one that failed never."""
+    """Whichever allocation fails, a successful send completes once and a failed one never."""
     injection = trial.keep(Injection(trial.guest))
     if situation == "captured":
         trial.keep(packet_socket(trial.guest, trial.path.device))

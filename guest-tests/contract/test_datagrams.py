@@ -63,7 +63,7 @@ def test_ipv4_options_and_no_checksum_stay_zerocopy(flow):
 def test_extension_header_means_a_copy(flow):
     """With an IPv6 extension header there is no checksum offload, so the send copies."""
     padding = bytes([0, 0, 1, 4, 0, 0, 0, 0])
-    flow.socket.set_option(socket.IPPROTO_IPV6, socket.IPV6_DSTOPTS, padding)
+    flow.set_stored_option(socket.IPPROTO_IPV6, socket.IPV6_DSTOPTS, padding)
     assert_shared(flow, flow.buffer(1000), shared=False)
 
 

@@ -25,7 +25,7 @@ def running_off_its_page(flow):
     return flow.buffer(500, flow.guest.page_size - 500).overrun(500)
 
 
-@on("virtio", "virtio-no-sg")
+@on("virtio", "virtio-no-sg", protocol="tcp")
 def test_empty_send_uses_no_id(flow):
     """A send of no bytes uses no id and reports nothing."""
     buffer = flow.buffer(1000)
@@ -34,6 +34,20 @@ def test_empty_send_uses_no_id(flow):
         flow.wait_until_idle()
     assert ids(flow.completions()) == [0, 1]
     assert flow.received() == buffer.data * 2
+
+
+@on("virtio", "virtio-no-sg", protocol="udp")
+def test_empty_datagram_uses_no_id(flow):
+    """An empty datagram uses no id, and nor does an empty append to a corked one."""
+    flow.send(100, MSG_ZEROCOPY | socket.MSG_MORE)
+    flow.send(b"")
+    assert flow.completions() == [Completion(0, 0, copied=True)]
+    flow.send(b"")
+    flow.wait_until_idle()
+    used = flow.failure_used_an_id()
+    flow.send(1000)
+    assert ids(flow.completions()) == [1 + used]
+    assert not used, "the empty send used an id, and reported it"
 
 
 @on("virtio", "virtio-no-sg", "loopback")
@@ -103,7 +117,7 @@ def test_fault_after_some_bytes_is_a_short_send(flow):
 @pytest.mark.parametrize("segment", [0, 1000], ids=["one", "many"])
 @pytest.mark.parametrize("first", [MSG_ZEROCOPY, PLAIN], ids=["zerocopy", "plain"])
 def test_failed_append_discards_the_datagram(flow, first, segment):
-    """A fault drops the corked datagram. Its earlier sends complete, and the failed one does not."""
+    """A fault drops the corked datagram: its earlier sends complete, the failed one does not."""
     flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, segment)
     flow.send(100, first | socket.MSG_MORE)
     assert flow.try_send(unreadable(flow), MSG_ZEROCOPY | socket.MSG_MORE) == "EFAULT"

@@ -16,9 +16,10 @@ TRACKER_BYTES, TRACKER_SENDS = 512 << 10, 65534
 def test_send_is_charged_its_whole_pages_and_two(flow, trial):
     """A send needs its whole pages plus two of RLIMIT_MEMLOCK, even if it is then copied."""
     page = flow.guest.page_size
-    for size in (1, page - 1, page, 3 * page + 1):
+    header = 8 if flow.protocol == "udp" else 0
+    for size in (1, page - 1 - header, page - header, 3 * page + 1):
         size = min(size, 60_000) if flow.protocol == "udp" else size
-        buffer, charge = flow.buffer(size, offset=page - 1), size // page + 2
+        buffer, charge = flow.buffer(size, offset=page - 1), (size + header) // page + 2
         with flow.path.held():
             flow.guest.limit_locked_memory(charge * page - 1)
             assert flow.try_send(buffer) == "ENOBUFS"

@@ -164,7 +164,7 @@ def test_random_acks_complete_exactly_what_they_cover(peer, seed):
 
 
 def test_mtu_probe_keeps_its_sends_pending(trial, cell):
-    """Data that TCP gathers into a path MTU probe is still pending."""
+    """Data that TCP gathers into a path MTU probe is either copied or still pending."""
     trial.set_sysctl(trial.path.sender, "net.ipv4.tcp_mtu_probing", 2)
     peer = trial.scripted(cell.family, window=0, mss=1400)
     peer.send_each([500, 500], MSG_ZEROCOPY | socket.MSG_MORE)
@@ -172,4 +172,8 @@ def test_mtu_probe_keeps_its_sends_pending(trial, cell):
     peer.acknowledge(0, window=1 << 16)
     sizes = [len(data) for _, data in peer.segments()]
     assert sizes[0] > sizes[1], "TCP sent no probe"
-    peer.expect_completed()
+    peer.completed_so_far()
+    peer.acknowledge(0, sack=[(sizes[0], sum(sizes))])
+    again = peer.retransmission(0)[:1000]
+    intact = again == b"".join(peer.sent)[:1000]
+    assert intact, "the probe was sent again from buffers that had been reported free"

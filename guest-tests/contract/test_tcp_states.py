@@ -158,9 +158,12 @@ def test_tcp_without_gso_or_sg_copies_in_send(new_flow):
     flow = new_flow(connect=False)
     flow.guest.require("TCP_MD5SIG")
     path = flow.path
-    for sock, other in ((flow.socket, path.peer_station), (flow.listener, path.sender_station)):
+    for set_option, other in (
+        (flow.set_stored_option, path.peer_station),
+        (flow.listener.set_option, path.sender_station),
+    ):
         key = struct.pack("128s2xH4x80s", inet_address(other.address(flow.family), 0), 4, b"test")
-        sock.set_option(socket.IPPROTO_TCP, TCP_MD5SIG, key)
+        set_option(socket.IPPROTO_TCP, TCP_MD5SIG, key)
     flow.connect()
     with path.held():
         flow.send(100, PLAIN)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pytest
 
+from zcbed.explore.walk import Walk
 from zcbed.guest.process import GuestError
 from zcbed.net.capture import Tcpdump
 from zcbed.net.hold import Lane
@@ -19,6 +20,7 @@ __all__ = [
     "GuestError",
     "Lane",
     "Tcpdump",
+    "Walk",
     "flood",
     "ids",
     "on",

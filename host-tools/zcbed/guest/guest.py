@@ -96,16 +96,6 @@ class Guest:
             self.run("modprobe", "-a", *absent)
             self._loaded.update(absent)
 
-    def unload(self, option: str) -> None:
-        """Remove the module behind an option, once its users are gone, if it is a module."""
-        module = FEATURE_MODULES[option]
-        if module in self._loaded:
-            self.patience.until(
-                lambda: self.agent.submit("delete_module", module, os.O_NONBLOCK).status() == 0,
-                f"the module {module} stays in use",
-            )
-            self._loaded.remove(module)
-
     def mount_host(self, tag: str, directory: str) -> None:
         options = "trans=virtio,version=9p2000.L,access=any,msize=524288,cache=loose"
         self.agent.post("mount", tag, directory, "9p", _MS_RDONLY, options)

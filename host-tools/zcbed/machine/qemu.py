@@ -61,7 +61,7 @@ class Qemu:
         """All that the guest and QEMU itself have printed."""
         return self._console.decode(errors="replace").replace("\r", "")
 
-    def command(self, name: str, **arguments: Any) -> Any:
+    def command(self, name: str, /, **arguments: Any) -> Any:
         """Run a QMP command."""
         try:
             if self._monitor is None:

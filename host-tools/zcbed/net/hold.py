@@ -1,10 +1,14 @@
 """Park packets in a `plug` qdisc, which needs no timer and changes nothing about them."""
 
+import contextlib
 import enum
+import errno
 import socket
 import struct
+from collections.abc import Iterator
 
 from zcbed.guest import netlink
+from zcbed.guest.process import GuestError
 from zcbed.net.device import Device
 
 _RTM_NEWQDISC, _RTM_DELQDISC, _RTM_GETQDISC = 36, 37, 38
@@ -24,6 +28,15 @@ class Lane(enum.IntEnum):
 
 _BANDS = {Lane.FIRST: 0, Lane.SECOND: 1}
 _BYPASS_BAND = 2
+
+
+@contextlib.contextmanager
+def _unless_device_is_gone() -> Iterator[None]:
+    try:
+        yield
+    except GuestError as error:
+        if error.errno != errno.ENODEV:
+            raise
 
 
 class Gate:
@@ -64,7 +77,7 @@ class Gate:
         self._device.namespace.configure([f"tc filter add {rule}"])
 
     def remove(self) -> None:
-        with self._socket:
+        with self._socket, _unless_device_is_gone():
             netlink.request(self._socket, _RTM_DELQDISC, self._message(_PRIO, _ROOT))
 
     @staticmethod
@@ -111,7 +124,8 @@ class Hold:
         if self._holding:
             self._holding = False
             self._timeline.append("release")
-            self._gate.plug(self._lane, _RELEASE_INDEFINITE)
+            with _unless_device_is_gone():
+                self._gate.plug(self._lane, _RELEASE_INDEFINITE)
 
     def drop(self) -> None:
         """End the hold by dropping its packets."""

@@ -52,6 +52,7 @@ class Lab:
         self._log_prefix = log_prefix
         self._arguments: tuple[str, ...] = ()
         self._nics_prepared = False
+        self._lasting_modules: set[str] = set()
         self._unusable: dict[Topology, ZcbedError | MissingFeature] = {}
 
     def check_bootable(self) -> None:
@@ -72,7 +73,10 @@ class Lab:
     def path(self, topology: Topology, boot_arguments: Sequence[str] = ()) -> Path:
         if topology in self._unusable:
             raise self._unusable[topology].with_traceback(None)
+        if self._lasting_modules - set(topology.file.loads):
+            self.discard_guest()
         guest = self.guest(boot_arguments)
+        self._lasting_modules = set(topology.file.loads)
         path = self.current_path
         if path and (path.spoiled or path.topology is not topology):
             self.discard_path()
@@ -104,6 +108,7 @@ class Lab:
                 self.current_guest.close()
         self.current_guest = self.current_path = self.wire = None
         self._nics_prepared = False
+        self._lasting_modules = set()
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -1,6 +1,8 @@
 """The guest's NICs. Each path binds the driver anew, so none inherits another's settings."""
 
+import contextlib
 import errno
+from collections.abc import Iterator
 
 from zcbed.errors import MissingFeature, ZcbedError, unknown_name
 from zcbed.guest.guest import Guest
@@ -60,6 +62,30 @@ def unbind(guest: Guest, nic: Nic) -> None:
         if error.errno != errno.ENODEV:  # A test may have removed it.
             raise
     guest.fabric.plug(nic, False)
+
+
+@contextlib.contextmanager
+def unplugged(guest: Guest, nic: Nic) -> Iterator[None]:
+    """Take the NIC out of the running machine. Afterwards a new one is in its slot, and bound."""
+    guest.require("HOTPLUG_PCI_ACPI")
+    qemu, slot = guest.qemu, f"/sys/bus/pci/devices/{nic.pci_address}"
+
+    def in_machine() -> bool:
+        children = qemu.command("qom-list", path="/machine/peripheral")
+        return nic.name in (child["name"] for child in children)
+
+    qemu.command("device_del", id=nic.name)
+    guest.patience.until(lambda: not in_machine(), "the guest does not let go of the NIC")
+    try:
+        yield
+    finally:
+        # The human monitor takes the properties as text, as the command line does.
+        device = ",".join(f"{key}={value}" for key, value in guest.fabric.device(nic).items())
+        if refusal := qemu.command(
+            "human-monitor-command", **{"command-line": f"device_add {device}"}
+        ):
+            raise ZcbedError(f"QEMU did not add the NIC again: {refusal}")
+        guest.patience.until(lambda: guest.exists(f"{slot}/driver"), "the new NIC is not found")
 
 
 def prepare_nics(guest: Guest) -> None:

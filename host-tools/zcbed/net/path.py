@@ -26,7 +26,7 @@ from zcbed.net.addresses import (
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
 from zcbed.net.relay import accepting_queue, relayed_taps
-from zcbed.net.topology import FAMILIES, Family, Topology
+from zcbed.net.topology import FAMILIES, Family, Host, Topology
 from zcbed.net.wire import Wire
 
 _SYSCTLS = {
@@ -60,6 +60,7 @@ class Path:
         self.wire = wire if topology.file.nic else None
         self.nic: Nic | None = None
         self.router: Namespace | None = None
+        self.tap_files: list[int] = []
         self.spoiled = False
         """Set by a test that changed the path for good. The next test gets a new one."""
         self._gates: dict[tuple[str | None, str], Gate] = {}
@@ -143,7 +144,10 @@ class Path:
             self.barrier()  # The device has used every earlier buffer.
             self.barrier()
 
-    def remove_holds(self) -> None:
+    def remove_holds(self, *, settle: bool = False) -> None:
+        """A device drops packets while its qdisc changes; with `settle`, none is under way."""
+        if settle and self._gates and not self.spoiled:
+            self.barrier()
         while self._gates:
             self._gates.popitem()[1].remove()
 
@@ -153,10 +157,7 @@ class Path:
 
     def _build(self) -> None:
         guest, file = self.guest, self.topology.file
-        guest.require(*file.needs)
-        for option in file.loads:
-            guest.require(option)
-            self._teardown.callback(guest.unload, option)
+        guest.require(*file.needs, *file.loads)
         self.families = FAMILIES if guest.has("IPV6") else FAMILIES[:1]
         guest.require(*["IPV6"] * guest.has("IPV6"))
 
@@ -177,16 +178,18 @@ class Path:
             guest.initial_namespace.configure(f"ip link set {move}" for move in moves)
 
         if file.relay == "tun":
-            self._teardown.enter_context(relayed_taps(guest, self.sender, self.peer))
+            self.tap_files = self._teardown.enter_context(
+                relayed_taps(guest, self.sender, self.peer)
+            )
         elif file.relay == "nfqueue":
             self._teardown.enter_context(accepting_queue(guest, self.sender))
 
-        own = [] if loopback else self._station(file.sender.device, SENDER, *_NEIGHBOURS)
+        own = [] if loopback else self._station(file.sender, SENDER, *_NEIGHBOURS)
         self.sender.configure(["ip link set lo up mtu 1500", *file.sender.setup, *own])
         if self.router and file.router:
             self.router.configure(file.router.setup)
         if not loopback:
-            self.peer.configure([*file.peer.setup, *self._station(file.peer.device, PEER, SENDER)])
+            self.peer.configure([*file.peer.setup, *self._station(file.peer, PEER, SENDER)])
         if file.nic:
             nics.apply_settings(guest, self.nic_device, file.nic)
         self._verify()
@@ -198,7 +201,8 @@ class Path:
         self._namespaces[name] = namespace
         return namespace
 
-    def _station(self, device: str, own: Station, *others: Station) -> list[str]:
+    def _station(self, host: Host, own: Station, *others: Station) -> list[str]:
+        device, mtu = host.device, f" mtu lock {host.path_mtu}" * bool(host.path_mtu)
         lines = [f"link set {device} address {own.mac} up"]
         for family in self.families:
             no_dad = " nodad noprefixroute" * (family == "ipv6")
@@ -206,7 +210,7 @@ class Path:
             for other in others:
                 address = other.address(family)
                 options = "rto_min 10ms" if other == HASTY_PEER else _ROUTE_OPTIONS
-                lines.append(f"route add {address} dev {device} {options}")
+                lines.append(f"route add {address} dev {device} {options}{mtu}")
                 lines.append(f"neighbor add {address} lladdr {other.mac} dev {device}")
         return [f"ip {line}" for line in lines]
 

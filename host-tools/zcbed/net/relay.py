@@ -14,7 +14,7 @@ _TAP_WITH_VIRTIO_HEADER, _CHECKSUM_AND_TSO = 0x5002, 0x7
 
 
 @contextlib.contextmanager
-def tap_file(guest: Guest, namespace: Namespace, name: str) -> Iterator[int]:
+def _tap_file(guest: Guest, namespace: Namespace, name: str) -> Iterator[int]:
     """Make a tap with checksum and TSO offloads, which lasts as long as its file."""
     guest.require("TUN")
     agent = namespace.enter()
@@ -29,15 +29,15 @@ def tap_file(guest: Guest, namespace: Namespace, name: str) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def relayed_taps(guest: Guest, near: Namespace, far: Namespace) -> Iterator[None]:
+def relayed_taps(guest: Guest, near: Namespace, far: Namespace) -> Iterator[list[int]]:
     """Give each namespace a tap `eth0`, and pass the frames between the two."""
     with (
-        tap_file(guest, near, "eth0") as first,
-        tap_file(guest, far, "eth0") as second,
+        _tap_file(guest, near, "eth0") as first,
+        _tap_file(guest, far, "eth0") as second,
         _looping(guest, "relay", first, second),
         _looping(guest, "relay", second, first),
     ):
-        yield
+        yield [first, second]
 
 
 @contextlib.contextmanager

@@ -114,6 +114,7 @@ class NicSettings(Table):
 
 class Host(Table):
     device: _Word = "eth0"
+    path_mtu: int | None = Field(default=None, ge=1280, le=65535)
     setup: _Lines = ()
 
 

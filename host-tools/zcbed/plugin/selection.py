@@ -1,5 +1,6 @@
 """Which test runs in which cell, and in what order."""
 
+import functools
 import itertools
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -24,13 +25,18 @@ NameT = TypeVar("NameT", bound=str)
 
 def full_id(item: pytest.Item) -> str:
     """An id that is the same from a checkout and from a wheel, and that `zcbed run` accepts."""
-    bases = [data_path("")] if _is_shipped(item) else [item.config.invocation_params.dir]
-    file = next((item.path.relative_to(b) for b in bases if item.path.is_relative_to(b)), item.path)
+    file = _file_name(item.path, item.config.invocation_params.dir)
     return f"{file}::{item.nodeid.partition('::')[2]}"
 
 
-def _is_shipped(item: pytest.Item) -> bool:
-    return item.path.is_relative_to(data_path("guest-tests"))
+@functools.cache
+def _file_name(file: Path, working_directory: Path) -> str:
+    base = data_path("") if _is_shipped(file) else working_directory
+    return str(file.relative_to(base) if file.is_relative_to(base) else file)
+
+
+def _is_shipped(file: Path) -> bool:
+    return file.is_relative_to(data_path("guest-tests"))
 
 
 class Selection:
@@ -75,7 +81,7 @@ class Selection:
             return False
         if CELL_FIXTURE in getattr(item, "fixturenames", ()):
             return cell_of(item) is not None
-        return not (options.topologies and _is_shipped(item))
+        return not (options.topologies and _is_shipped(item.path))
 
     def _cells(self, metafunc: pytest.Metafunc) -> list[Cell]:
         marker = metafunc.definition.get_closest_marker("on")
@@ -115,4 +121,5 @@ def _place(item: pytest.Item) -> tuple[tuple[str, ...], str]:
     cell = cell_of(item)
     # A failure shows soonest, and means most, on the plain NIC; tests without a path go last.
     name = "~" if cell is None else "" if cell.topology.name == "virtio" else cell.topology.name
-    return boot_arguments_of(item), name
+    # What a topology `loads` stays, and any other path after it would need a new guest.
+    return boot_arguments_of(item), "}" * bool(cell and cell.topology.file.loads) + name

@@ -21,7 +21,7 @@ from zcbed.zerocopy.trial import Trial
 CELL_FIXTURE, TESTBED_FIXTURE = "_zcbed_cell", "_zcbed_testbed"
 
 # Poison makes a use after free crash any kernel, and /proc/slabinfo counts these caches exactly.
-_SLAB_CHECKS = "slub_debug=FP,skbuff_*,uid_cache,io_kiocb,vhost*"
+SLAB_CHECKS = "slub_debug=FP,skbuff_*,uid_cache,io_kiocb,vhost*"
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Testbed:
             options = self.options
             self.started_lab = Lab(
                 self.kernel,
-                MachineSpec(options.accel, (_SLAB_CHECKS, *options.append)),
+                MachineSpec(options.accel, (SLAB_CHECKS, *options.append)),
                 self.needed_topologies,
                 options.out,
                 "-".join(filter(None, ("console", self.worker))),

@@ -128,8 +128,9 @@ class ScriptedFlow(Sender):
         """Acknowledge the bytes before `offset`, and return once the kernel has heard it."""
         self._window = self._window if window is None else window
         if offset > self.acknowledged:
+            data_end = min(offset, sum(map(len, self.sent)))  # The FIN is no data.
             self.guest.patience.until(
-                lambda: self.transmitted() >= offset, f"TCP does not send up to byte {offset}"
+                lambda: self.transmitted() >= data_end, f"TCP does not send up to byte {offset}"
             )
         self.acknowledged = offset
         edges = tuple((self._start + edge) % 2**32 for block in sack for edge in block)

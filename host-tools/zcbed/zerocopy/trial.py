@@ -125,7 +125,7 @@ class Trial:
                 for subject in self._audited if audit else ():
                     subject.audit()
             if self._path:
-                self._path.remove_holds()
+                self._path.remove_holds(settle=audit)
             if audit:
                 self._audit_path()
         except BaseException:

@@ -1,0 +1,55 @@
+"""Buffers that sit in the NIC's TX ring, past the qdisc."""
+
+import pytest
+
+from zcbed.testing import Completion, ids, on
+
+RINGS = (
+    *("virtio", "virtio-packed", "virtio-plain-ring"),
+    *("virtio-multiqueue", "virtio-small-ring", "virtio-no-napi-tx"),
+)
+
+
+@on(*RINGS)
+@pytest.mark.parametrize("segments", ["one", "many"])
+def test_device_reads_the_pages_until_it_returns_them(flow, segments):
+    """Nothing completes while the device has the buffers, and a rewrite reaches the wire."""
+    buffers = [flow.shaped_buffer(segments, count=2, offset=3500) for _ in range(3)]
+    head = flow.copied_head()
+    with flow.device_held():
+        flow.send_each(buffers)
+        assert flow.completed_so_far() == []
+        expected = b"".join(buffer.data[:head] + buffer.rewrite()[head:] for buffer in buffers)
+    completions = flow.completions()
+    assert ids(completions) == [0, 1, 2]
+    assert not any(completion.copied for completion in completions)
+    assert flow.received() == b".." + expected
+    assert flow.on_wire() == b".." + expected
+
+
+@on(*RINGS, protocol="udp", family="ipv4")
+def test_full_ring_loses_nothing(flow, trial):
+    """With more sends than the ring has room for, each leaves once, in order, and completes."""
+    count = flow.path.nic_device.tx_ring_size() + 20
+    trial.limit_option_memory(4 << 20)
+    pool = flow.buffer(300 * count)
+    # The default qdisc may drop what has waited for long.
+    flow.path.held().release()
+    with flow.device_held():
+        flow.send_batch([pool[start : start + 300] for start in range(0, len(pool), 300)])
+        assert flow.completed_so_far() == []
+    assert ids(flow.completions()) == list(range(count))
+    assert flow.received() == b".." + pool.data
+
+
+@on(*RINGS, protocol="udp", family="ipv6")
+def test_packet_with_every_fragment_fits(flow):
+    """A packet with MAX_SKB_FRAGS fragments goes into the ring uncopied."""
+    flow.shaped_buffer("many")
+    buffers = flow.memory.scattered(flow.guest.max_skb_frags, 200)
+    with flow.device_held():
+        flow.send(buffers)
+        assert flow.completed_so_far() == []
+        new = buffers[-1].rewrite()
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+    assert flow.received().endswith(new)
