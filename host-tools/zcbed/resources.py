@@ -1,6 +1,7 @@
 """Where the shipped data and the user's cache are."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -13,6 +14,7 @@ import platformdirs
 from zcbed.errors import ZcbedError
 
 
+@functools.cache
 def data_path(name: str) -> Path:
     """Return `guest-tests`, `topologies`, `vm` or a path below them, in a wheel or a checkout."""
     package = Path(__file__).resolve().parent

@@ -47,7 +47,7 @@ def test_keys_that_a_later_release_adds_are_ignored():
     [
         (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade zcbed"),
         (lambda text: text[:-50], "is damaged"),
-        (lambda text: text.replace('"pass"', '"fine"'), "is damaged: tests #1.outcome"),
+        (lambda text: text.replace('"pass"', '"fine"'), "is damaged: tests #2.outcome"),
         (lambda text: "[]", "is damaged"),
     ],
 )

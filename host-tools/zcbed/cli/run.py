@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Generator
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from zcbed.options import (
 from zcbed.plugin.selection import full_id
 from zcbed.plugin.testbed import TESTBED
 from zcbed.report.text import printable
-from zcbed.resources import data_path
+from zcbed.resources import cached, data_path
 
 INTERMIXED = True
 
@@ -56,6 +57,8 @@ def execute(args: argparse.Namespace) -> int:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
+    # Hypothesis would leave a directory wherever zcbed is run.
+    os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(_scratch("hypothesis"))
     front = _Front()
     status = min(int(pytest.main(words, plugins=[front])), 2)
     if front.problem:
@@ -69,6 +72,15 @@ class _Front:
 
     def __init__(self) -> None:
         self.problem: str | None = None
+        self._bytecode = _scratch("bytecode")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        """Rewriting asserts is half of a collection, and pytest may not cache it beside a test."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "pycache_prefix", str(self._bytecode))
+            patch.setattr(sys, "dont_write_bytecode", False)
+            return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and not self.problem:
@@ -89,6 +101,10 @@ class _Front:
         if session.config.option.collectonly and not session.config.stash[TESTBED].refusal:
             print("\n".join(map(full_id, session.items)), flush=True)
         return ran
+
+
+def _scratch(name: str) -> Path:
+    return cached("python", name, lambda _: None)
 
 
 def _joined(words: list[str]) -> list[str]:
