@@ -2,6 +2,7 @@
 
 import pytest
 
+from zcbed.vhost.routes import SINK
 from zcbed.vhost.testing import UNLIMITED, Frame, Header, fragments
 
 batched_and_not = pytest.mark.parametrize(
@@ -48,6 +49,8 @@ def test_copy_has_no_fragment_limit(vhost, ring, send_buffer):
 def test_batches_take_any_virtio_header(vhost, header):
     """Batched frames are intact with a legacy header, and with one that vhost strips."""
     ring = vhost.ring(vhost.new_backend(header), legacy=header == 10)
-    # Enough of them to meet stale memory, if vhost leaves a header unwritten.
-    sent = ring.send(*[Frame(60), Frame(header=Header(54, checksum=(34, 16)))] * 30, Frame(9000))
-    assert vhost.arrived() == sent
+    # These fill vhost's 32 KiB for batches, so a header that it leaves unwritten is garbage.
+    ring.send(*[Frame(3000, SINK)] * 9)
+    small = [Frame(60), Frame(header=Header(54, checksum=(34, 16)))]
+    sent = ring.send(Frame(3000), *small * 5, Frame(9000))
+    assert not ring.outstanding() and vhost.arrived_up_to(sent[-1]) == sent, "sound frames are lost"

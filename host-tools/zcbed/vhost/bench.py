@@ -136,6 +136,13 @@ class Bench:
         )
         return self.ledger.arrived
 
+    def arrived_up_to(self, last: Sent) -> list[Sent]:
+        """Wait for one frame alone, which earlier ones on its route cannot come after."""
+        self.guest.patience.until(
+            lambda: last in self._read_wire().arrived, f"{last} never reached the wire"
+        )
+        return self.ledger.arrived
+
     def copied_bytes(self) -> list[int]:
         """For each frame on the wire, how much of it a rewrite did not reach."""
         return [sent.copied_bytes(sent.arrivals[0]) for sent in self.arrived()]
