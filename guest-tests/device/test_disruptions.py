@@ -25,6 +25,17 @@ def link_down_from_qmp(path):
         path.guest.qemu.command("set_link", name=path.nic.name, up=True)
 
 
+def ring_resized(path):
+    # QEMU 7.2 aborts if a stalled queue is reset. A link that is down leaves used buffers there.
+    path.sender.configure(["ip link set eth0 down"])
+    yield
+    path.wire.wait(
+        lambda: sum("UDP" in packet and len(packet) > 1000 for packet in path.wire.packets()) >= 4,
+        "the device did not send what its ring held",
+    )
+    nic.resize_ring(path.guest, path.nic_device, 128)
+
+
 def driver_unbound(path):
     nic.unbind(path.guest, path.nic)
     yield
@@ -87,25 +98,20 @@ def test_link_loss_completes_every_send(trial, path, disruption):
 
 
 @on("virtio", "virtio-packed")
-@pytest.mark.parametrize("disruption", [driver_unbound, hot_unplugged])
+@pytest.mark.parametrize("disruption", [ring_resized, driver_unbound, hot_unplugged])
 def test_ring_teardown_completes_every_send(trial, path, disruption):
     """Buffers that the device never returns are freed with the ring, and complete once."""
     check_loss_completes(trial, disruption)
 
 
-@on("virtio-no-napi-tx", family="ipv4")
-def test_ring_resize_completes_every_send(flow):
-    """A resize frees what the old ring still had, and leaves the qdisc's packets pending."""
-    # QEMU 7.2 aborts if a stalled queue is reset. Without napi_tx, a used buffer stays as well.
+@on("virtio-no-napi-tx", protocol="udp", family="ipv4")
+def test_ring_teardown_frees_an_orphaned_packet(flow):
+    """Without napi_tx the last packet stays in the ring, and completes when that is torn down."""
     flow.path.spoiled = True
     flow.send(1000)
     assert flow.received() == flow.sent[0]
-    with flow.path.held():
-        flow.send(1000)
-        nic.resize_ring(flow.guest, flow.path.nic_device, 128)
-        assert ids(flow.completions(0) + flow.completed_so_far()) == [0]
-    assert ids(flow.completions()) == [1]
-    assert flow.received() == flow.sent[1]
+    nic.unbind(flow.guest, flow.path.nic)
+    assert ids(flow.read_completions()) == [0], "the ring's last packet was not freed"
 
 
 @on("virtio-multiqueue")

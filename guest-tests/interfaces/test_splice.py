@@ -3,6 +3,7 @@
 import functools
 
 from zcbed.interfaces.splice import SPLICE_F_GIFT, sendfile, vmsplice
+from zcbed.net.capture import packet_socket
 from zcbed.testing import ids, on
 
 SPLICES = (sendfile, vmsplice, functools.partial(vmsplice, flags=SPLICE_F_GIFT))
@@ -38,3 +39,22 @@ def test_an_empty_send_queue_does_not_free_spliced_pages(flow):
     old = flagged.data
     flagged.rewrite()
     assert b"".join(buffer.rewrite() for buffer in spliced) + old == flow.received()
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_a_capture_shares_spliced_pages_after_the_ack(flow):
+    """A packet socket gets no copy of spliced pages, so it reads a write that follows the ACK."""
+    with packet_socket(flow.guest, flow.path.device) as capture:
+        buffer = vmsplice(flow, 1000)
+        assert flow.received() == buffer.data
+        flow.wait_until_idle()
+        new = buffer.rewrite()
+        assert any(message.data.endswith(new) for message in iter(capture.receive, None))
+
+
+@on("virtio-no-csum", protocol="tcp", family="ipv4")
+def test_software_checksum_copies_spliced_pages(flow):
+    """A write after the kernel has summed spliced pages changes nothing on the wire."""
+    with flow.device_held():
+        sendfile(flow, 1000).rewrite()
+    assert flow.received() == b"".join(flow.sent)

@@ -3,6 +3,7 @@
 import socket
 import struct
 
+from zcbed.interfaces.congestion import no_room
 from zcbed.interfaces.memlock import locked_pages, pages_charged_for
 from zcbed.interfaces.mixing import corked
 from zcbed.interfaces.uring import OPERATIONS, Ring
@@ -174,6 +175,17 @@ def test_uring_limits_an_unprivileged_user(trial, flow, kernel):
     assert flow.received() == b"".join(flow.sent)
 
 
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_exempts_a_ring_made_with_cap_ipc_lock(trial, flow, guest):
+    """A ring that was made with CAP_IPC_LOCK sends under a limit of nothing."""
+    worker = trial.worker()
+    guest.set_lock_capability(True, worker)
+    guest.limit_locked_memory(0, worker)
+    ring = Ring(trial, worker)
+    assert ring.results(*ring.send_in_each_way(flow, 1000)) == [1000] * 3
+    assert flow.received() == b"".join(flow.sent)
+
+
 @on("virtio", family="ipv4")
 def test_uring_notifies_after_the_socket_is_closed(flow, ring):
     """Closing the socket neither loses nor hastens a notification."""
@@ -209,6 +221,16 @@ def test_uring_outlives_its_close_while_sends_are_in_flight(flow, ring):
         flow.path.barrier()
         assert not ring.queues.gone()
     assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_close_cancels_waiting_sends(flow, ring):
+    """A ring whose sends still wait for room is freed at its close, and they never leave."""
+    with no_room(flow):
+        ring.send_in_each_way(flow, 1000)
+        ring.close()
+        assert ring.queues.gone(flow.guest.patience.seconds)
+    assert flow.received() + flow.received_so_far() == b"".join(flow.sent)
 
 
 @on("virtio", protocol="udp", family="ipv4")

@@ -19,6 +19,7 @@ PATHS = (
     *("virtio-no-sg", "virtio-no-csum", "virtio-no-tso", "ipsec-transport", "ipsec-offload"),
 )
 """Each clones, segments, copies, pulls or expands a packet in its own way."""
+SO_BINDTOIFINDEX, NO_DEVICE = 62, 1 << 30
 
 
 def check_usage_reports(flow, ring, operations):
@@ -236,7 +237,8 @@ def test_uring_reports_zerocopy_for_an_appended_send(trial, guest, ring):
     itself = inet_address("127.0.0.1", 9)
     sock.queue_bind(itself)
     sock.queue_connect(itself)
-    requests = [ring.send(sock, 100, "send", socket.MSG_MORE) for _ in range(2)]
+    sock.set_option(socket.SOL_SOCKET, SO_BINDTOIFINDEX, NO_DEVICE)  # Nothing can leave now.
+    requests = [ring.send(sock, 100) for _ in range(2)]
     sock.queue_connect(bytes(16))  # AF_UNSPEC drops the unsent packet.
     first, appended = ring.finish(*requests)
     assert (first.result, first.copied, appended.result) == (100, False, 100)

@@ -110,11 +110,11 @@ def test_interrupted_run_gives_no_verdict(waiting_run, number):
 
 @pytest.mark.slow
 def test_run_killed_while_it_fills_the_cache_leaves_it_usable(tmp_path, debian, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "my cache, shared"))
     words = ("run", "--kernel", debian.image, ONE_TEST)
     killing = with_stand_in(tmp_path / "bin", "depmod", "kill -9 $PPID")
     assert zcbed(*words, env=killing).returncode == -signal.SIGKILL
-    assert list(tmp_path.glob("cache/zcbed/roots/*.partial"))
+    assert list(tmp_path.glob("*/zcbed/roots/*.partial"))
     both = [start(BIN / "zcbed", *words) for _ in range(2)]
     assert [finish(process).returncode for process in both] == [0, 0]
 

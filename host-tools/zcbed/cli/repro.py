@@ -51,9 +51,8 @@ def execute(args: argparse.Namespace) -> int:
     scenario = find_scenario(args.name)
     topology = _choose_topology(scenario, args.topology)
     options = SuiteOptions(kernel_request(args), append=boot_arguments(args), accel=args.accel)
-    out = args.out.expanduser()
-    make_directory(out)
     kernel = resolve(options.kernel, progress)
+    make_directory(out := args.out.expanduser())
     try:
         with (
             Lab(kernel, MachineSpec(options.accel, options.append), [topology]) as lab,

@@ -52,7 +52,7 @@ class Ring:
         if worker:
             self._instance = _Instance(Queues(worker, setup_flags), worker.call("getuid"), 0)
         else:
-            self._instance = _idle.pop(guest, None) or _new_instance(guest)
+            self._instance = _idle.pop(guest) if guest in _idle else _new_instance(guest)
         self.queues = self._instance.queues
         self.ledger = UringLedger()
         self._senders: dict[Request, tuple[Sender, bytes]] = {}

@@ -47,10 +47,7 @@ class Tcpdump:
         return self.command.stdout
 
     def frames(self) -> list[bytes]:
-        from scapy.utils import RawPcapReader
-
-        content = self.pcap()
-        return [frame for frame, _ in RawPcapReader(io.BytesIO(content))] if content else []
+        return read_pcap(self.pcap())
 
     def wait_for(self, data: bytes) -> None:
         self._guest.patience.until(lambda: data in self.pcap(), "tcpdump did not see the packet")
@@ -78,6 +75,12 @@ class Tcpdump:
     def _listening(self) -> bool:
         self.command.refresh()
         return b"listening on" in self.command.stderr
+
+
+def read_pcap(content: bytes) -> list[bytes]:
+    from scapy.utils import RawPcapReader
+
+    return [frame for frame, _ in RawPcapReader(io.BytesIO(content))] if content else []
 
 
 def reject_everything(sock: Socket) -> None:

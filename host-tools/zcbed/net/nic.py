@@ -124,6 +124,14 @@ def apply_settings(guest: Guest, device: Device, settings: NicSettings) -> None:
             raise ZcbedError(f"the NIC's {what} should be {wanted}, but is {actual}")
 
 
+def reap_ring(device: Device) -> None:
+    """Free what a NIC without napi_tx has sent. 6.11 and 6.12 corrupt it if the ring goes first."""
+    link = f"ip link set {device.name}"
+    device.namespace.configure(
+        [f"{link} down", f"ethtool -C {device.name} tx-frames 1", f"{link} up"]
+    )
+
+
 def resize_ring(guest: Guest, device: Device, size: int) -> None:
     require_ring_reset(guest, device)
     device.namespace.run("ethtool", "-G", device.name, "tx", str(size))

@@ -152,6 +152,9 @@ class Path:
             self._gates.popitem()[1].remove()
 
     def close(self) -> None:
+        nic = self.topology.file.nic
+        if nic and nic.napi_tx is False and self._probes and not self.spoiled:
+            nics.reap_ring(self.nic_device)
         self._teardown.close()
         self.guest.agent.sync()
 

@@ -1,0 +1,83 @@
+"""The ledgers of io_uring and RDS accept every legal history, and refuse each illegal step."""
+
+import struct
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from zcbed.errors import KernelFailure
+from zcbed.guest.sockets import ControlMessage, Message
+from zcbed.interfaces.rds import MAX_COOKIES, SOL_RDS, ZCOPY_COMPLETION, CookieLedger
+from zcbed.interfaces.uring_ledger import F_MORE, F_NOTIF, USAGE_COPIED, UringLedger
+from zcbed.interfaces.uring_queues import Cqe
+from zcbed.zerocopy.memory import Buffer, Mapping
+
+SIZE = 100
+SENT, FAILED, REFUSED, NOTIFIED = (SIZE, F_MORE), (-22, F_MORE), (-22, 0), (0, F_NOTIF)
+
+
+def issue(ledger):
+    mapping = Mapping(None, 0, bytearray(SIZE), mapped=False)
+    return ledger.issue("send", [Buffer(mapping, 0, SIZE, None)])
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
+@given(
+    st.lists(st.sampled_from([[SENT, NOTIFIED], [FAILED, NOTIFIED], [REFUSED]]), max_size=8),
+    st.randoms(),
+)
+def test_a_request_is_finished_by_its_last_cqe_in_any_interleaving(histories, random):
+    ledger = UringLedger()
+    owed = {issue(ledger): list(history) for history in histories}
+    while unfinished := [request for request, cqes in owed.items() if cqes]:
+        assert ledger.unfinished() == unfinished
+        request = random.choice(unfinished)
+        assert ledger.read(Cqe(request.user_data, *owed[request].pop(0))) is request
+    assert ledger.unfinished() == []
+
+
+@pytest.mark.parametrize(
+    ("history", "complaint"),
+    [
+        ([NOTIFIED], "before its result"),
+        ([REFUSED, NOTIFIED], "although its result lacks F_MORE"),
+        ([SENT, NOTIFIED, NOTIFIED], "twice"),
+        ([SENT, SENT], "a second result"),
+        ([(SIZE, 0)], "succeeded without F_MORE"),
+        ([(SIZE + 1, F_MORE)], "more than it was given"),
+        ([SENT, (0, F_NOTIF | F_MORE)], "with flags 0xa"),
+        ([SENT, (USAGE_COPIED, F_NOTIF)], "with res"),
+    ],
+)
+def test_an_illegal_cqe_is_refused(history, complaint):
+    ledger = UringLedger()
+    user_data = issue(ledger).user_data
+    *legal, illegal = (Cqe(user_data, *cqe) for cqe in history)
+    for cqe in legal:
+        ledger.read(cqe)
+    with pytest.raises(KernelFailure, match=complaint):
+        ledger.read(illegal)
+
+
+def completion(count, *cookies):
+    data = struct.pack(f"I{MAX_COOKIES}I", count, *cookies, *[0] * (MAX_COOKIES - len(cookies)))
+    return Message(b"", [ControlMessage(SOL_RDS, ZCOPY_COMPLETION, data)], 0)
+
+
+@pytest.mark.parametrize(
+    ("message", "complaint"),
+    [
+        (completion(1, 5), "not owed"),
+        (completion(2, 6, 6), "not owed"),
+        (completion(0), "malformed"),
+        (completion(1, 6, 7), "malformed"),
+        (completion(MAX_COOKIES + 1, 6), "malformed"),
+    ],
+)
+def test_an_illegal_rds_completion_is_refused(message, complaint):
+    ledger = CookieLedger()
+    ledger.pending = {5: [], 6: [], 7: []}
+    assert ledger.read(completion(1, 5)) == [5]
+    with pytest.raises(KernelFailure, match=complaint):
+        ledger.read(message)
