@@ -35,6 +35,7 @@ class Suite:
     options: SuiteOptions
     keyword: str | None = None
     tests: tuple[str, ...] = ()
+    stop_at_failure: bool = False
 
     def only(self, ids: Iterable[str]) -> "Suite":
         return replace(self, keyword=None, tests=tuple(ids))
@@ -81,6 +82,7 @@ class Suite:
     def _execute(self, options: SuiteOptions, progress: Progress, *extra: str) -> tuple[int, str]:
         """pytest can run only once in a process."""
         words = [*options.arguments(), *extra, *[f"-k={self.keyword}"] * bool(self.keyword)]
+        words += ["-x"] * self.stop_at_failure
         lines = []
         with subprocess.Popen(
             python_command("zcbed", "run", *words, *self.tests),
