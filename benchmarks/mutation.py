@@ -45,7 +45,9 @@ class Fault:
 
 def load_faults() -> dict[str, Fault]:
     entries = tomllib.loads((FAULTS / "faults.toml").read_text())["fault"]
-    return {entry["name"]: Fault(entry["name"], entry["area"], entry["origin"]) for entry in entries}
+    return {
+        entry["name"]: Fault(entry["name"], entry["area"], entry["origin"]) for entry in entries
+    }
 
 
 def stages(fault: Fault) -> list[tuple[str, ...]]:
@@ -58,7 +60,9 @@ def stages(fault: Fault) -> list[tuple[str, ...]]:
 
 def first_failure(name: str, tests: tuple[str, ...], out: Path) -> Result | None:
     options = SuiteOptions(append=(f"zcbed_fault={name}",))
-    run = Suite(options, tests=tests, stop_at_failure=True).run(Subject(KERNEL, out), lambda _: None)
+    run = Suite(options, tests=tests, stop_at_failure=True).run(
+        Subject(KERNEL, out), lambda _: None
+    )
     failure = next((result for result in run.tests if result.outcome == "fail"), None)
     if failure and "zcbed_fault: unknown fault" in (failure.splat or ""):
         raise ZcbedError(f"the kernel does not know the fault '{name}'")

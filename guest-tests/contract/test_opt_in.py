@@ -98,25 +98,23 @@ def test_each_socket_counts_for_itself(new_flow):
 
 @on("virtio", protocol="tcp")
 @pytest.mark.parametrize("inherited", [True, False], ids=["on", "off"])
-def test_accepted_socket_starts_afresh(flow, trial, inherited):
-    """An accepted socket inherits the option, but neither ids nor notifications."""
-    flow.send_each([1000] * 3)
-    flow.wait_until_idle()
-    flow.disconnect()
-    flow.opt_in(inherited)
+def test_accepted_socket_starts_afresh(new_flow, trial, inherited):
+    """An accepted socket inherits the listener's option, and has ids of its own."""
+    flow = new_flow(opt_in=inherited, connect=False)
     flow.socket.queue_listen()
     path, domain = flow.path, flow.socket.option(SOL_SOCKET, socket.SO_DOMAIN)
-    client = trial.keep(path.peer.socket(domain, SOCK_STREAM))
-    client.queue_connect(inet_address(path.sender_station.address(flow.family), flow.port))
-    accepted = Sender(
-        flow.guest, flow.memory, trial.keep(flow.socket.queue_accept()), domain, False
-    )
-    assert accepted.socket.option(SOL_SOCKET, SO_ZEROCOPY) == inherited
-    accepted.opted_in = inherited
-    accepted.send(1000)
-    assert accepted.completions() == [Completion(0, 0, copied=False)] * inherited
-    assert client.next_message().data == accepted.sent[0]
-    accepted.audit()
+    for _ in range(2):
+        client = trial.keep(path.peer.socket(domain, SOCK_STREAM))
+        client.queue_connect(flow.own_address)
+        accepted = Sender(
+            flow.guest, flow.memory, trial.keep(flow.socket.queue_accept()), domain, False
+        )
+        assert accepted.socket.option(SOL_SOCKET, SO_ZEROCOPY) == inherited
+        accepted.opted_in = inherited
+        accepted.send(1000)
+        assert accepted.completions() == [Completion(0, 0, copied=False)] * inherited
+        assert client.next_message().data == accepted.sent[0]
+        accepted.audit()
 
 
 @on("virtio", protocol="udp")

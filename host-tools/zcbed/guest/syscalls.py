@@ -8,7 +8,16 @@ from pathlib import Path
 from zcbed.resources import cached, digest
 from zcbed.tools import find_tool, run_tool
 
-NATIVE_CALLS = ("nothing", "fork_worker", "spawn", "fill", "unmap", "flood", "relay", "accept_queued")
+NATIVE_CALLS = (
+    "nothing",
+    "fork_worker",
+    "spawn",
+    "fill",
+    "unmap",
+    "flood",
+    "relay",
+    "accept_queued",
+)
 """The agent's own calls, in the order of its table."""
 
 
