@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.arch import TARGETS, target_name
 from zcbed.kernel.model import DEFAULT_SPEC, KernelRequest
 
 AddOption = Callable[..., object]
@@ -43,6 +44,7 @@ def declare_kernel_options(add: AddOption) -> None:
         help="`debug` builds with KASAN, lockdep and kmemleak",
     )
     add("--coverage", action="store_true", help="build with gcov, and report the lines reached")
+    add("--arch", metavar="NAME", help=f"{', '.join(TARGETS)} (default: an image's own, or x86_64)")
 
 
 def declare_machine_options(add: AddOption) -> None:
@@ -91,8 +93,9 @@ def declare_suite_options(add: AddOption, *strict_aliases: str) -> None:
 
 def kernel_request(args: argparse.Namespace) -> KernelRequest:
     spec = DEFAULT_SPEC if args.kernel is None else args.kernel
+    arch = None if args.arch is None else target_name(args.arch)
     return KernelRequest(
-        spec, tuple(args.patch), tuple(args.fragments), args.profile, args.coverage
+        spec, tuple(args.patch), tuple(args.fragments), args.profile, args.coverage, arch
     )
 
 

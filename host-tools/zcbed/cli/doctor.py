@@ -50,6 +50,7 @@ def _findings() -> Iterator[tuple[str, Finding]]:
         "taps": _taps,
         "KVM": _kvm,
         "build tools": lambda: _packages("build", "limited"),
+        "arm64": lambda: _packages("arm64", "limited"),
     }
     for subject, check in checks.items():
         try:

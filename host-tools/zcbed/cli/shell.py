@@ -57,6 +57,8 @@ def execute(args: argparse.Namespace) -> int:
     topology = load_topology(args.topology[0] if args.topology else "virtio")
     options = SuiteOptions(kernel_request(args), append=boot_arguments(args))
     kernel = resolve(options.kernel, progress)
+    if kernel.architecture.cross_prefix:
+        raise ZcbedError(f"a shell runs the host's programs, which {kernel.arch} cannot")
     with tempfile.TemporaryDirectory(prefix="zcbed-") as scratch:
         # Not a TCP port, through which every user of this host could read our files.
         stub = Path(scratch, "gdb") if args.gdb else None

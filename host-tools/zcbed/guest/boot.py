@@ -14,6 +14,8 @@ from zcbed.guest.channel import Channel, GuestLost
 from zcbed.guest.guest import Guest, KernelBug
 from zcbed.guest.patience import Patience
 from zcbed.guest.process import GuestError
+from zcbed.guest.syscalls import call_numbers
+from zcbed.kernel.arch import X86_64
 from zcbed.kernel.model import Kernel
 from zcbed.machine.fabric import NicModel, make_fabric
 from zcbed.machine.qemu import Qemu
@@ -62,6 +64,8 @@ class Boot:
         self._patience = patience
         self._console_log = console_log
         self.accel = spec.accel
+        if spec.accel == "kvm" and kernel.architecture.cross_prefix:
+            raise ZcbedError(f"{kvm_obstacle(kernel.arch)}; use --accel tcg")
         if spec.accel == "auto":
             self.accel = "tcg" if kvm_obstacle(kernel.arch) else "kvm"
         self._boot_seconds = 4 * patience.hang_seconds
@@ -91,7 +95,7 @@ class Boot:
         spec = self._spec
         command = boot_command(self._kernel, spec)
         self._fabric = make_fabric(spec.nics)
-        command += [*_hardware(spec, self.accel), *self._fabric.qemu_arguments()]
+        command += [*_hardware(self._kernel, spec, self.accel), *self._fabric.qemu_arguments()]
         try:
             self._qemu = Qemu(
                 [*command, *spec.qemu_arguments], self._fabric.qemu_descriptors(), self._console_log
@@ -99,7 +103,7 @@ class Boot:
         except BaseException:
             self._fabric.close()
             raise
-        self._channel = Channel(self._qemu.agent_port)
+        self._channel = Channel(self._qemu.agent_port, call_numbers(self._kernel.architecture))
         self._deadline = time.monotonic() + self._boot_seconds
 
     def _kvm_runs(self) -> bool:
@@ -157,10 +161,13 @@ def _kvm_verdict() -> Path:
     return cache_dir("hosts") / f"{boot_id}.no-kvm"
 
 
-def _hardware(spec: MachineSpec, accel: str) -> Sequence[str]:
+def _hardware(kernel: Kernel, spec: MachineSpec, accel: str) -> Sequence[str]:
+    # Unlike q35, `pc` can unplug a device from its root bus. Without pointer authentication
+    # and SVE, an arm64 CPU is quick to emulate.
+    x86 = kernel.architecture is X86_64
+    machine, cpu = ("pc", "qemu64,+svm,+npt") if x86 else ("virt", "cortex-a72")
     return (
-        # Unlike q35, this machine can unplug a device from its root bus.
-        *("-machine", "pc", "-smp", str(spec.cpus), "-m", str(spec.memory_mib)),
+        *("-machine", machine, "-smp", str(spec.cpus), "-m", str(spec.memory_mib)),
         *("-accel", "kvm" if accel == "kvm" else "tcg,tb-size=256"),
-        *("-cpu", "host" if accel == "kvm" else "qemu64,+svm,+npt"),
+        *("-cpu", "host" if accel == "kvm" else cpu),
     )

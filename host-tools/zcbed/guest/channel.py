@@ -4,6 +4,7 @@ import select
 import socket
 import struct
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from zcbed.errors import KernelFailure
@@ -26,7 +27,8 @@ class GuestLost(KernelFailure):
 class Channel:
     """Queues requests, and sends them together once somebody needs a reply."""
 
-    def __init__(self, port: socket.socket) -> None:
+    def __init__(self, port: socket.socket, call_numbers: Mapping[str, int]) -> None:
+        self.call_numbers = call_numbers
         port.setblocking(False)
         self._port = port
         self._poll = select.poll()

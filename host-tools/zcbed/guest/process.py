@@ -12,7 +12,6 @@ from zcbed.guest import channel as wire
 from zcbed.guest.arguments import Argument, Layout, Out, Struct
 from zcbed.guest.channel import Channel
 from zcbed.guest.patience import Patience
-from zcbed.guest.syscalls import call_numbers
 
 AT_FDCWD = -100
 _BACKGROUND_SLOTS = 16
@@ -94,7 +93,7 @@ class BackgroundCall(Call):
             state = self.process.read_file(f"/proc/{self.thread}/syscall")
         except GuestError:
             return False
-        return state.split()[0] == str(call_numbers()[self.name])
+        return state.split()[0] == str(self.process.channel.call_numbers[self.name])
 
 
 class Process:
@@ -227,14 +226,19 @@ class Process:
         tag = self.channel.new_tag()
         header = wire.REQUEST.pack(
             *(tag, self._worker, flags | wire.COUNTED * layout.counted, references),
-            *(call_numbers()[name], len(layout.data), layout.out_offset, layout.out_size),
+            *(
+                self.channel.call_numbers[name],
+                len(layout.data),
+                layout.out_offset,
+                layout.out_size,
+            ),
             *(address or self._scratch.start, *words),
         )
         self.channel.queue(header + layout.data)
         return tag
 
     def _transfer(self, address: int, data: bytes, size: int) -> Call:
-        tag, nothing = self.channel.new_tag(), call_numbers()["nothing"]
+        tag, nothing = self.channel.new_tag(), self.channel.call_numbers["nothing"]
         fields = (tag, self._worker, 0, 0, nothing, len(data), 0, size, address, *[0] * 6)
         self.channel.queue(wire.REQUEST.pack(*fields) + data)
         return Call(self, "a write to memory", tag, None)

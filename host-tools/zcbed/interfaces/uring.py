@@ -10,7 +10,6 @@ from zcbed.guest.arguments import timespec
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Worker
 from zcbed.guest.sockets import ControlMessage, Socket, message_header
-from zcbed.guest.syscalls import call_numbers
 from zcbed.interfaces.memlock import acting_as, locked_pages
 from zcbed.interfaces.uring_ledger import Request, UringLedger
 from zcbed.interfaces.uring_queues import Queues, Sqe
@@ -176,7 +175,7 @@ class Ring:
         assert self._worker, "the agent must stay awake"
         patience, state = self._guest.patience, f"/proc/{self._worker.pid}/syscall"
         sleep = self.queues.queue_enter(count, patience.hang_seconds / 2)
-        number = str(call_numbers()["io_uring_enter"])
+        number = str(self._worker.channel.call_numbers["io_uring_enter"])
         patience.until(
             lambda: self._guest.read(state).split()[0] == number, "io_uring_enter does not wait"
         )

@@ -87,6 +87,13 @@ class Archive:
         run_tool(["apt-get", *self._options, "-qq", "download", wanted], cwd=self._state)
         return next(self._state.glob(f"{package.name}_*.deb"))
 
+    def download_closure(self, names: Sequence[str]) -> list[Path]:
+        """Fetch these packages with all that they depend on."""
+        (self._state / "archives/partial").mkdir(parents=True)
+        only_fetch = ["--download-only", "--no-install-recommends", "-oDebug::NoLocking=1"]
+        run_tool(["apt-get", *self._options, "-qq", *only_fetch, "install", *names])
+        return sorted(self._state.glob("archives/*.deb"))
+
 
 def mirrors() -> Mirrors:
     """The user's Debian mirror, and that of the security archive if there is one."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from zcbed.errors import ZcbedError
 from zcbed.kernel import gcov
 from zcbed.kernel.apply import added_lines, apply_patches
-from zcbed.kernel.arch import X86_64, Architecture
+from zcbed.kernel.arch import Architecture
 from zcbed.kernel.git import split_paths
 from zcbed.kernel.kbuild import toolchain
 from zcbed.kernel.model import Kernel, KernelRequest, Progress
@@ -22,15 +22,13 @@ from zcbed.resources import cache_dir, cached, digest
 
 
 def build_kernel(
-    spec: DebianSource | SourceTree,
-    request: KernelRequest,
-    progress: Progress,
-    arch: Architecture = X86_64,
+    spec: DebianSource | SourceTree, request: KernelRequest, progress: Progress
 ) -> Kernel:
+    arch = request.architecture
     # The small inputs first: a typo should not wait for a download.
     patches = read_series(request.patches)
     recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
-    compiler = toolchain()
+    compiler = toolchain(arch)
     source = _open(spec, progress)
     tree = apply_patches(source.store, source.tree, patches)
 

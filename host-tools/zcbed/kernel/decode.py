@@ -41,7 +41,7 @@ def decode_splat(kernel: Kernel, text: str) -> str:
         offset = int(found["offset"], 16)
         # Only these name the instruction itself. A return address follows the call that we want.
         line = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
-        if offset and not re.search(r"RIP: |WARNING: ", line):
+        if offset and not re.search(r"RIP: |pc : |WARNING: ", line):
             offset -= 1
         return _Frame(file, found["symbol"], offset, int(found["size"], 16))
 
@@ -49,12 +49,13 @@ def decode_splat(kernel: Kernel, text: str) -> str:
     places: dict[_Frame, str] = {}
     for file in {frame.file for frame in frames}:
         if file and (file == kernel.vmlinux or file.suffix == ".ko"):
-            places |= _locate(file, [frame for frame in frames if frame.file == file])
+            places |= _locate(kernel, file, [frame for frame in frames if frame.file == file])
     return _FRAME.sub(lambda found: found[0] + places.get(frame(found), ""), text)
 
 
-def _locate(file: Path, frames: list[_Frame]) -> dict[_Frame, str]:
-    symbols = _symbols(file, {frame.symbol for frame in frames})
+def _locate(kernel: Kernel, file: Path, frames: list[_Frame]) -> dict[_Frame, str]:
+    tool = kernel.architecture.tool
+    symbols = _symbols(tool("objdump"), file, {frame.symbol for frame in frames})
     sections: dict[str, dict[_Frame, int]] = defaultdict(dict)
     for frame in frames:
         if symbol := _choose(symbols[frame.symbol], frame):
@@ -64,7 +65,7 @@ def _locate(file: Path, frames: list[_Frame]) -> dict[_Frame, str]:
         # Each section of a module starts at address 0.
         options = ["-j", section] if file.suffix == ".ko" else []
         output = run_tool(
-            ["addr2line", "-a", "-i", "-e", file, *options, *map(hex, addresses.values())]
+            [tool("addr2line"), "-a", "-i", "-e", file, *options, *map(hex, addresses.values())]
         )
         answers = re.split(r"(?m)^0x[0-9a-f]+\n", output)[1:]
         for frame, answer in zip(addresses, answers, strict=True):
@@ -75,9 +76,9 @@ def _locate(file: Path, frames: list[_Frame]) -> dict[_Frame, str]:
     return places
 
 
-def _symbols(file: Path, names: set[str]) -> dict[str, list[_Symbol]]:
+def _symbols(objdump: str, file: Path, names: set[str]) -> dict[str, list[_Symbol]]:
     symbols = defaultdict(list)
-    table = run_tool(["objdump", "-t", file])
+    table = run_tool([objdump, "-t", file])
     pattern = r"(?m)^([0-9a-f]+) .{6}F (\S+)\t([0-9a-f]+) (?:\.hidden )?(\S+)$"
     for address, section, size, name in re.findall(pattern, table):
         if name in names:

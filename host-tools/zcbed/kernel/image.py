@@ -6,11 +6,11 @@ import re
 import struct
 import subprocess
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
-from zcbed.kernel.arch import X86_64, Architecture
+from zcbed.kernel.arch import ARM64, X86_64, Architecture
 from zcbed.kernel.model import Version
 from zcbed.tools import find_tool
 
@@ -19,6 +19,7 @@ _SETUP_SECTS, _SYSSIZE, _MAGIC, _KERNEL_VERSION = 0x1F1, 0x1F4, 0x202, 0x20E
 _XLOADFLAGS, _PAYLOAD_OFFSET, _HEADER_END = 0x236, 0x248, 0x250
 _XLF_KERNEL_64 = 1
 _SECTOR = 512
+_ARM64_MAGIC = slice(0x38, 0x3C)
 _GZIP_WINDOW = zlib.MAX_WBITS | 16
 
 
@@ -27,7 +28,8 @@ class Image:
     path: Path
     arch: Architecture
     banner: str
-    payload: slice
+    payload: slice | None
+    """Where the compressed kernel lies; None if the file is the kernel itself."""
 
     @property
     def release(self) -> str:
@@ -45,9 +47,13 @@ class Image:
                 return int(found[1]), int(found[2]), int(found[3] or 0)
         raise ZcbedError(f"{self.path} has no version in its release '{self.release}'")
 
+    def unpacked(self) -> bytes:
+        content = self.path.read_bytes()
+        return self._decompress(content[self.payload]) if self.payload else content
+
     def embedded_config(self) -> str | None:
         """The text that CONFIG_IKCONFIG=y puts into the kernel."""
-        vmlinux = self._decompress(self.path.read_bytes()[self.payload])
+        vmlinux = self.unpacked()
         start = vmlinux.find(b"IKCFG_ST\x1f\x8b")
         if start < 0:
             return None
@@ -89,10 +95,15 @@ def read_image(path: Path) -> Image:
         head = file.read(0x10000)
     if head.startswith(b"\x7fELF"):
         raise ZcbedError(f"{path} is an ELF file, not a boot image; name the build's bzImage")
-    if head[0x38:0x3C] == b"ARM\x64":
-        raise ZcbedError(f"{path} is an arm64 kernel; only x86-64 is supported")
+    if head[_ARM64_MAGIC] == b"ARM\x64":
+        return _arm64_image(path, None)
+    if head.startswith(b"MZ\0\0zimg"):
+        offset, length = struct.unpack_from("<II", head.ljust(16), 8)
+        return _arm64_image(path, slice(offset, offset + length))
+    if head.startswith(b"\x1f\x8b") and path.name.startswith(("Image", "vmlinuz")):
+        return _arm64_image(path, slice(None))
     if len(head) < _HEADER_END or head[_MAGIC : _MAGIC + 4] != b"HdrS":
-        raise ZcbedError(f"{path} is not a kernel image (a bzImage or vmlinuz) or a .deb")
+        raise ZcbedError(f"{path} is not a kernel image (a bzImage, Image or vmlinuz) or a .deb")
 
     setup_size = ((head[_SETUP_SECTS] or 4) + 1) * _SECTOR
     (paragraphs,) = struct.unpack_from("<I", head, _SYSSIZE)
@@ -100,7 +111,7 @@ def read_image(path: Path) -> Image:
     if size <= expected - 16:
         raise ZcbedError(f"{path} is truncated: it has {size} of {expected} bytes")
     if not head[_XLOADFLAGS] & _XLF_KERNEL_64:
-        raise ZcbedError(f"{path} is not a 64-bit Linux kernel; only x86-64 is supported")
+        raise ZcbedError(f"{path} is not a 64-bit Linux kernel for x86-64 or arm64")
 
     (banner_at,) = struct.unpack_from("<H", head, _KERNEL_VERSION)
     banner = head[banner_at + _SECTOR :].partition(b"\0")[0].decode(errors="replace")
@@ -108,3 +119,13 @@ def read_image(path: Path) -> Image:
         raise ZcbedError(f"{path} is not a Linux kernel: its header names no release")
     offset, length = struct.unpack_from("<II", head, _PAYLOAD_OFFSET)
     return Image(path, X86_64, banner, slice(setup_size + offset, setup_size + offset + length))
+
+
+def _arm64_image(path: Path, payload: slice | None) -> Image:
+    """An Image, bare, in gzip, or in an EFI decompressor. Only the kernel itself has a banner."""
+    image = Image(path, ARM64, "", payload)
+    kernel = image.unpacked()
+    banners = re.findall(rb"Linux version (\d+\.\d+[^\s/]* [^\0\n]*)", kernel)
+    if kernel[_ARM64_MAGIC] != b"ARM\x64" or not banners:
+        raise ZcbedError(f"{path} is truncated, or is not a Linux kernel for x86-64 or arm64")
+    return replace(image, banner=max(banners, key=len).decode(errors="replace"))

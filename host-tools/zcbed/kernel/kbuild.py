@@ -31,9 +31,10 @@ _ERRORS = (
 )
 
 
-def toolchain() -> str:
+def toolchain(arch: Architecture) -> str:
     """Name the compiler and linker: a kernel built by others is another kernel."""
-    return "\n".join(run_tool([tool, "--version"]).partition("\n")[0] for tool in ("gcc", "ld"))
+    tools = map(arch.tool, ("gcc", "ld"))
+    return "\n".join(run_tool([tool, "--version"]).partition("\n")[0] for tool in tools)
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ class Make:
 
     @property
     def variables(self) -> list[str]:
-        compiler = "ccache gcc" if shutil.which("ccache") else "gcc"
-        return ["O=../obj", f"ARCH={self.arch.kbuild}", f"CC={compiler}"]
+        compiler = "ccache " * bool(shutil.which("ccache")) + self.arch.tool("gcc")
+        cross = [f"CROSS_COMPILE={self.arch.cross_prefix}"] * bool(self.arch.cross_prefix)
+        return ["O=../obj", f"ARCH={self.arch.kbuild}", f"CC={compiler}", *cross]
 
     def __call__(self, *targets: str) -> None:
         env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.arch import ARCHITECTURES, TARGETS, X86_64, Architecture
 
 DEFAULT_SPEC = "debian:6.12"
 
@@ -19,6 +20,12 @@ class KernelRequest:
     fragments: tuple[str, ...] = ()
     profile: str = "default"
     coverage: bool = False
+    arch: str | None = None
+    """A key of TARGETS. With none, an image tells its own, and anything else is x86_64."""
+
+    @property
+    def architecture(self) -> Architecture:
+        return TARGETS[self.arch] if self.arch else X86_64
 
     def arguments(self) -> list[str]:
         """The command-line options that make this request again."""
@@ -29,7 +36,8 @@ class KernelRequest:
             words += ["--config", fragment]
         if self.profile != "default":
             words += ["--profile", self.profile]
-        return words + ["--coverage"] * self.coverage
+        words += ["--coverage"] * self.coverage
+        return [*words, "--arch", self.arch] if self.arch else words
 
 
 class BuildError(ZcbedError):
@@ -60,3 +68,7 @@ class Kernel:
     """With `--coverage`: each instrumented file's .gcno and source, by its path in the tree."""
     changed_lines: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """With `--coverage`: the lines that the patches, or else uncommitted changes, add, by file."""
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.arch]

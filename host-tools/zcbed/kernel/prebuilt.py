@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
-from zcbed.kernel.arch import X86_64
+from zcbed.kernel.arch import ARCHITECTURES
 from zcbed.kernel.image import Image, read_image
 from zcbed.kernel.kconfig import parse_config
 from zcbed.kernel.model import Kernel
@@ -15,13 +15,15 @@ from zcbed.resources import cached, digest
 _MODULE = re.compile(r"(.+)\.ko(?:\.(?:xz|zst|gz))?")
 _NETWORKING = ("net", "include/net", "include/linux", "io_uring", "drivers/vhost")
 _IMAGE_PATTERNS = (
-    X86_64.image,
+    *(arch.image for arch in ARCHITECTURES.values()),
     "boot/vmlinuz-*",
     "usr/lib/modules/*/vmlinuz",
     "lib/modules/*/vmlinuz",
     "usr/lib/modules/*/vmlinuz*",
     "vmlinuz*",
     "bzImage*",
+    "Image",
+    "Image.gz",
 )
 
 
@@ -86,7 +88,7 @@ def built_modules(tree: Path) -> dict[str, Path]:
 
 def newer_source(kernel: Kernel) -> Path | None:
     """A file in the networking code that was edited after a build directory's last make."""
-    tree = str(kernel.image).removesuffix(X86_64.image)
+    tree = str(kernel.image).removesuffix(kernel.architecture.image)
     if tree == str(kernel.image):
         return None
     link = Path(tree, "source")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zcbed.errors import ZcbedError, unknown_name
-from zcbed.kernel.arch import Architecture
+from zcbed.kernel.arch import LARGE_PAGES, Architecture
 from zcbed.kernel.kconfig import parse_config, read_fragment
 from zcbed.kernel.model import KernelRequest, Progress
 from zcbed.resources import data_path
@@ -59,7 +59,8 @@ class Recipe:
 def make_recipe(request: KernelRequest, arch: Architecture, extra: Iterable[Path]) -> Recipe:
     if request.profile not in PROFILES:
         raise unknown_name("profile", request.profile, PROFILES)
-    variants = [request.profile] * (request.profile != "default")
+    variants = [LARGE_PAGES] * (request.arch == LARGE_PAGES)
+    variants += [request.profile] * (request.profile != "default")
     shipped = [data_path(f"vm/config/{n}.config") for n in ("base", arch.name, "net", *variants)]
     requested = [*extra, *(Path(fragment).expanduser() for fragment in request.fragments)]
     return Recipe(arch, "-".join([arch.name, *variants]), _merge(shipped), _merge(requested))

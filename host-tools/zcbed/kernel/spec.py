@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zcbed.errors import ZcbedError, unknown_name
+from zcbed.kernel.arch import LARGE_PAGES
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.prebuilt import find_image, host_image
 
@@ -44,7 +45,7 @@ Spec = DebianKernel | DebianSource | PackageFile | ImageFile | SourceTree
 
 
 def parse_spec(request: KernelRequest) -> Spec:
-    wants_build = request != KernelRequest(request.spec)
+    wants_build = request != KernelRequest(request.spec, arch=request.arch)
     spec = _parse(request.spec, wants_build)
     if wants_build and not isinstance(spec, DebianSource | SourceTree):
         series = spec.series if isinstance(spec, DebianKernel) else "6.12"
@@ -52,6 +53,8 @@ def parse_spec(request: KernelRequest) -> Spec:
             f"{request.spec} is already built, but {request.arguments()[2]} needs a source:"
             f" name a source tree or debian-source:{series}"
         )
+    if request.arch == LARGE_PAGES and isinstance(spec, DebianKernel):
+        raise ZcbedError(f"Debian has no kernel with 64K pages; name debian-source:{spec.series}")
     return spec
 
 

@@ -1,4 +1,4 @@
-"""Unpack a bzImage on the host, because an emulated CPU takes seconds to do it."""
+"""Unpack a boot image on the host, because an emulated CPU takes seconds to do it."""
 
 import lzma
 import struct
@@ -8,6 +8,8 @@ from collections.abc import Callable
 import zstandard
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.arch import ARM64
+from zcbed.kernel.image import read_image
 from zcbed.kernel.model import Kernel
 
 # Streaming decompressors, since the build appends the size to the stream.
@@ -18,8 +20,10 @@ _BY_OPTION: dict[str, Callable[[bytes], bytes]] = {
 }
 
 
-def pvh_image(kernel: Kernel) -> bytes | None:
-    """Return the ELF inside the image, if QEMU can enter it directly."""
+def unpacked_image(kernel: Kernel) -> bytes | None:
+    """Return the kernel inside the image, if QEMU can enter that directly."""
+    if kernel.architecture is ARM64:
+        return read_image(kernel.image).unpacked()
     config = kernel.config or {}
     compression = next((option for option in _BY_OPTION if option in config), None)
     if "PVH" not in config or compression is None:

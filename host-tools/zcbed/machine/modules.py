@@ -62,4 +62,5 @@ def _dependencies(module: bytes) -> list[str]:
 def _lighten(kernel: Kernel, module: Path) -> None:
     """Drop the signature and BTF: under emulation, checking them takes longer than the load."""
     if kernel.config is not None and "MODULE_SIG_FORCE" not in kernel.config:
-        run_tool(["objcopy", "--strip-debug", "-R", ".BTF", "-R", ".BTF.base", module])
+        objcopy = kernel.architecture.tool("objcopy")
+        run_tool([objcopy, "--strip-debug", "-R", ".BTF", "-R", ".BTF.base", module])

@@ -1,22 +1,22 @@
-"""The guest's root: busybox, the agent, a few of the host's tools, and the kernel's modules."""
+"""The guest's root: busybox, the agent, a few networking tools, and the kernel's modules."""
 
-import re
 import shutil
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.arch import Architecture
 from zcbed.kernel.model import Kernel
 from zcbed.machine.features import BOOT_FEATURES, BOOT_OPTIONS
-from zcbed.machine.image import pvh_image
+from zcbed.machine.image import unpacked_image
 from zcbed.machine.modules import stage_modules
+from zcbed.machine.userland import guest_programs, stage_programs
 from zcbed.resources import cached, data_path, digest
-from zcbed.tools import find_tool, run_tool
+from zcbed.tools import run_tool
 
-GUEST_TOOLS = ("ip", "tc", "bridge", "ethtool", "tcpdump", "nft")
 AGENT = "/usr/bin/zcbed-agent"
 UNPACKED_IMAGE = "boot/vmlinux"
 
-_RECIPE = ("root", "modules", "features", "image")
+_RECIPE = ("root", "modules", "features", "image", "userland")
 _DIRECTORIES = (
     *("usr/bin", "usr/lib", "usr/lib64", "boot", "dev", "etc", "host", "mnt", "proc"),
     *("root", "run", "sys", "tmp", "var"),
@@ -38,18 +38,18 @@ _FILES = {
 
 def staged_root(kernel: Kernel) -> Path:
     _check_bootable(kernel)
-    agent = _build_agent()
-    programs = [find_tool(name) for name in (*GUEST_TOOLS, "busybox")]
+    agent = _build_agent(kernel.architecture)
+    programs = guest_programs(kernel.architecture)
     stamps = [f"{program} {program.stat().st_mtime_ns}" for program in programs]
     recipe = [Path(__file__).with_stem(name).read_bytes() for name in _RECIPE]
 
     def fill(root: Path) -> None:
         _stage_skeleton(root)
         shutil.copy(agent, root / AGENT.lstrip("/"))
-        _stage_tools(root)
+        stage_programs(kernel.architecture, root)
         stage_modules(kernel, root)
         shutil.copyfile(kernel.image, root / f"boot/vmlinuz-{kernel.release}")
-        if unpacked := pvh_image(kernel):
+        if unpacked := unpacked_image(kernel):
             (root / UNPACKED_IMAGE).write_bytes(unpacked)
 
     return cached("roots", digest(kernel.fingerprint, str(agent), *stamps, *recipe), fill)
@@ -67,14 +67,14 @@ def _check_bootable(kernel: Kernel) -> None:
             raise ZcbedError(f"the module {module} was not found beside {kernel.image}")
 
 
-def _build_agent() -> Path:
+def _build_agent(arch: Architecture) -> Path:
     sources = sorted(data_path("vm/agent").glob("*.[ch]"))
 
     def compile_into(directory: Path) -> None:
         flags = ["-O2", "-static", "-pthread", "-s", "-o", str(directory / "agent")]
-        run_tool(["gcc", *flags, *(source for source in sources if source.suffix == ".c")])
+        run_tool([arch.tool("gcc"), *flags, *(file for file in sources if file.suffix == ".c")])
 
-    key = digest(*(source.read_bytes() for source in sources))
+    key = digest(arch.name, *(source.read_bytes() for source in sources))
     return cached("agents", key, compile_into) / "agent"
 
 
@@ -85,16 +85,3 @@ def _stage_skeleton(root: Path) -> None:
         (root / link).symlink_to(target)
     for name, content in _FILES.items():
         (root / name).write_text(content)
-
-
-def _stage_tools(root: Path) -> None:
-    programs = [find_tool(name) for name in GUEST_TOOLS]
-    for program in (*programs, find_tool("busybox")):
-        shutil.copy(program, root / "usr/bin")
-    for library in set(re.findall(r"(/\S+) \(0x", run_tool(["ldd", *programs]))):
-        staged = root / library.lstrip("/")
-        staged.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(library, staged)
-    for applet in run_tool(["busybox", "--list"]).split():
-        if not (root / "usr/bin" / applet).exists():
-            (root / "usr/bin" / applet).symlink_to("busybox")

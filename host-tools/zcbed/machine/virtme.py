@@ -24,6 +24,13 @@ ROOT_TAG = "zcbed.root"
 _VIRTME_RUN = "import sys; from virtme.commands.run import main; sys.exit(main())"
 _COMMAND_LINE_LIMIT = 2047
 
+# virtme-ng's own init is built for the host, and its other one needs bash and coreutils.
+_FOREIGN_INIT = (
+    "mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t debugfs none /sys/kernel/debug; "
+    "mount -t tracefs none /sys/kernel/tracing; mkdir /dev/pts; mount -t devpts none /dev/pts; "
+    f"modprobe virtio_console; ifconfig lo up; export PATH=/usr/bin; {AGENT}"
+)
+
 # The ports for a script's streams. Each is a whole device that takes long to probe.
 _SCRIPT_PORT = re.compile(r"virtio-serial|virtserialport|.*\bid=(dev_)?(std(in|out|err)|ret)\b")
 
@@ -86,6 +93,9 @@ def _ask_virtme(kernel: Kernel, root: Path, directory: Path) -> None:
             *("--show-boot-console", "--script-sh", f"exec {AGENT}"),
         ]
     )
+    if kernel.architecture.cross_prefix:
+        output = re.sub(r"exec \S+/virtme-init\b", _FOREIGN_INIT, output)
+        output = output.replace("virtio-9p-device", "virtio-9p-pci")
     options: list[list[str | None]] = []
     for word in shlex.split(output)[1:]:
         if word.startswith("-"):
