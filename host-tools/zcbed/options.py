@@ -9,6 +9,7 @@ from pathlib import Path
 from zcbed.errors import ZcbedError
 from zcbed.kernel.arch import TARGETS, target_name
 from zcbed.kernel.model import DEFAULT_SPEC, KernelRequest
+from zcbed.report.model import NO_TOPOLOGY
 
 AddOption = Callable[..., object]
 """argparse's `add_argument` or pytest's `addoption`."""
@@ -62,6 +63,10 @@ def declare_machine_options(add: AddOption) -> None:
         metavar="ARGS",
         help="add to the kernel's command line",
     )
+    declare_accel_option(add)
+
+
+def declare_accel_option(add: AddOption) -> None:
     add(
         "--accel",
         choices=("auto", "kvm", "tcg"),
@@ -132,6 +137,10 @@ class SuiteOptions:
             tuple(args.known_faults),
             args.strict_faults,
         )
+
+    @property
+    def real_topologies(self) -> list[str]:
+        return [name for name in self.topologies if name.strip().lower() != NO_TOPOLOGY]
 
     def machine_arguments(self) -> list[str]:
         """The options that boot the same kernel in the same way."""

@@ -35,7 +35,7 @@ def digest(*parts: bytes | str) -> str:
     """Name content: equal parts give equal names."""
     combined = hashlib.sha256()
     for part in parts:
-        combined.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+        combined.update(hashlib.sha256(os.fsencode(part)).digest())
     return combined.hexdigest()[:16]
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from zcbed.report.model import load_run
+from zcbed.report.runset import load_run
 
 BIN = Path(sys.executable).parent
 CHECKOUT = Path(__file__).resolve().parents[3]

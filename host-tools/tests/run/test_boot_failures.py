@@ -8,7 +8,7 @@ from commands import ONE_TEST, outcomes, results, with_stand_in, zcbed
 from zcbed.errors import ZcbedError
 from zcbed.guest.boot import Boot, MachineSpec
 from zcbed.guest.patience import Patience
-from zcbed.report.model import load_run
+from zcbed.report.runset import load_run
 
 MANY_TESTS = ("--topology", "virtio", "--topology", "veth", "paths")
 

@@ -9,7 +9,7 @@ import pytest
 from commands import BIN, ONE_TEST, finish, outcomes, start, with_stand_in, zcbed
 from fake_kernels import write
 
-from zcbed.report.model import load_run
+from zcbed.report.runset import load_run
 
 # It keeps the files of whoever runs the tests, and has none of their capabilities.
 AS_ORDINARY_USER = ("unshare", "--map-user=1000", "--map-group=1000")

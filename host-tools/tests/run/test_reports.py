@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from zcbed.errors import ZcbedError
 from zcbed.report.directory import remove_earlier_run, write_run
-from zcbed.report.model import OUTCOMES, Result, load_run
+from zcbed.report.model import OUTCOMES, Result
+from zcbed.report.runset import load_run
 from zcbed.report.text import failures, summary
 
 STORED = Path(__file__).with_name("data") / "results-v1.json"

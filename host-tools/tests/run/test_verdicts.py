@@ -11,7 +11,7 @@ from commands import ONE_TEST, outcomes, results, zcbed
 from fake_kernels import write
 from scapy.utils import RawPcapReader
 
-from zcbed.report.model import load_run
+from zcbed.report.runset import load_run
 
 WRONG_TOPOLOGY = """\
 description = "virtio-net, wrongly said to copy"

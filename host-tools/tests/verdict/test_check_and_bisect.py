@@ -8,7 +8,7 @@ from scripted_runs import SymbolSuite
 
 from zcbed.cli import check
 from zcbed.cli.main import main
-from zcbed.report.model import load_run
+from zcbed.report.runset import load_run
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 from fake_kernels import git, write
 
 from zcbed.kernel.source import debian_tree
-from zcbed.report.model import load_run
+from zcbed.report.runset import load_run
 from zcbed.resources import cached
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from zcbed.report.comparison import compare_runs
 from zcbed.report.comparison_text import conclusion, describe_comparison
-from zcbed.report.model import load_run
+from zcbed.report.runset import load_runs
+from zcbed.report.verdict import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    comparison = compare_runs(load_run(args.before), load_run(args.after))
+    before, after = load_runs(args.before), load_runs(args.after)
+    if len(before.runs) > 1 or len(after.runs) > 1:
+        verdict = Verdict.of(after, before)
+        print(verdict.describe())
+        return verdict.exit_status()
+    comparison = compare_runs(*before.runs.values(), *after.runs.values())
     print(f"{'Verdict:':10}{conclusion(comparison)}\n")
     print("\n".join(describe_comparison(comparison, every_test=args.verbose)))
     return comparison.exit_status()

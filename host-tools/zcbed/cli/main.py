@@ -17,6 +17,8 @@ COMMANDS = {
     "check": "judge a patch: run its base and the patched kernel, and compare",
     "compare": "compare two stored runs",
     "bisect": "find the first commit that fails a test",
+    "matrix": "run kernels by topologies, on one machine or many",
+    "report": "merge stored runs or shards into one report",
     "shell": "open a shell, or run a command, in a guest",
     "repro": "reproduce a TOCTTOU or tcpdump scenario",
     "explain": "say where and why each send is copied",

@@ -29,11 +29,15 @@ class _Modules(Mapping[str, Path]):
 
 
 def save_kernel(entry: Path, kernel: Kernel) -> None:
-    """Describe a kernel whose files are all below `entry`, which may then be renamed."""
+    """Describe a kernel in `entry`. Those of its files that are below it may move with it."""
     root = entry.resolve()
+
+    def place(path: Path) -> str:
+        return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
     record = {field.name: getattr(kernel, field.name) for field in fields(kernel)}
     record["modules"] = dict(kernel.modules)
-    text = json.dumps(record, default=lambda path: str(path.relative_to(root)))
+    text = json.dumps(record, default=place)
     (entry / "kernel.json").write_text(text)
 
 

@@ -4,7 +4,7 @@ import gzip
 import lzma
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import zstandard
@@ -28,20 +28,27 @@ _DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 def stage_modules(kernel: Kernel, root: Path) -> None:
     directory = root / "lib/modules" / kernel.release
     directory.mkdir(parents=True)
-    wanted = [*BOOT_FEATURES.values(), *FEATURE_MODULES.values(), *INDIRECT_MODULES]
-    if len(kernel.modules) <= _FEW_MODULES:
-        wanted = list(kernel.modules)
-    while wanted:
-        name = wanted.pop()
-        staged = directory / f"{name}.ko"
-        if name in kernel.modules and not staged.exists():
-            content = _read_module(kernel.modules[name])
-            staged.write_bytes(content)
-            _lighten(kernel, staged)
-            wanted += _dependencies(content)
+    for name, content in needed_modules(kernel):
+        (directory / f"{name}.ko").write_bytes(content)
+        _lighten(kernel, directory / f"{name}.ko")
     for name in ("modules.order", "modules.builtin", "modules.builtin.modinfo"):
         (directory / name).touch()
     run_tool(["depmod", "--basedir", root, kernel.release])
+
+
+def needed_modules(kernel: Kernel) -> Iterator[tuple[str, bytes]]:
+    """The name and the unpacked content of each."""
+    wanted = [*BOOT_FEATURES.values(), *FEATURE_MODULES.values(), *INDIRECT_MODULES]
+    if len(kernel.modules) <= _FEW_MODULES:
+        wanted = list(kernel.modules)
+    seen: set[str] = set()
+    while wanted:
+        name = wanted.pop()
+        if name in kernel.modules and name not in seen:
+            seen.add(name)
+            content = _read_module(kernel.modules[name])
+            yield name, content
+            wanted += _dependencies(content)
 
 
 def _read_module(path: Path) -> bytes:

@@ -39,6 +39,10 @@ def qemu_name(kernel: Kernel) -> str:
     return f"qemu-system-{kernel.arch}"
 
 
+def qemu_version(kernel: Kernel) -> str:
+    return run_tool([qemu_name(kernel), "--version"]).partition("\n")[0]
+
+
 def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> list[str]:
     """Return a command that boots to the agent, with the console on its standard error."""
     qemu = find_tool(qemu_name(kernel))

@@ -7,7 +7,7 @@ from zcbed.plugin import fixtures
 from zcbed.plugin.coverage import LineCoverage
 from zcbed.plugin.judge import Judge
 from zcbed.plugin.leaks import Leaks
-from zcbed.plugin.recorder import Recorder
+from zcbed.plugin.recorder import RECORDER, Recorder
 from zcbed.plugin.selection import Selection
 from zcbed.plugin.testbed import TESTBED, Testbed
 
@@ -32,5 +32,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(testbed.close)
     judge = Judge(testbed)
     watchers = (Leaks(testbed, judge), LineCoverage(testbed))
-    for part in (fixtures, Selection(testbed), judge, Recorder(testbed), *watchers):
+    recorder = config.stash[RECORDER] = Recorder(testbed)
+    for part in (fixtures, Selection(testbed), judge, recorder, *watchers):
         config.pluginmanager.register(part)

@@ -37,7 +37,7 @@ class Judge:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
         if not self._testbed.active:
             return (yield)
-        item.stash[RESULT] = _new_result(item)
+        item.stash[RESULT] = new_result(item)
         self._testbed.trial = None
         try:
             return (yield)
@@ -207,7 +207,7 @@ class Judge:
 _OUTCOME_EXCEPTIONS = (Exception, SystemExit, pytest.skip.Exception, pytest.fail.Exception)
 
 
-def _new_result(item: pytest.Item) -> Result:
+def new_result(item: pytest.Item) -> Result:
     cell = cell_of(item)
     promise = inspect.getdoc(getattr(item, "function", None)) if hasattr(item, "function") else ""
     return Result(

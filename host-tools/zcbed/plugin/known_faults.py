@@ -72,9 +72,9 @@ class KnownFaults:
         return None
 
     def vanished(self, version: Version, results: Sequence[Result]) -> list[str]:
-        """The faults whose tests ran, and all passed."""
+        """A note for each fault whose tests ran, and all passed."""
         return [
-            fault.name
+            f"the known fault '{fault.name}' no longer shows"
             for _, fault in self._faults
             if {r.outcome for r in results if fault.concerns(version, r.id)} - {"skip"} == {"pass"}
         ]

@@ -8,12 +8,11 @@ from typing import Any
 import pytest
 
 from zcbed.errors import ZcbedError
-from zcbed.machine.virtme import qemu_name
+from zcbed.machine.virtme import qemu_version
 from zcbed.plugin.testbed import Testbed
 from zcbed.report.directory import claim_directory, make_directory, remove_earlier_run, write_run
 from zcbed.report.model import KernelInfo, MachineInfo, Result, Run
 from zcbed.report.text import failures, printable, summary
-from zcbed.tools import run_tool
 
 
 class Recorder:
@@ -105,7 +104,7 @@ class Recorder:
             return
         if self._machine and not testbed.refusal:
             with testbed.refusing_bad_input():
-                self._run = self._make_run(session, self._machine)
+                self._run = self.run_so_far(session)
                 session.exitstatus = self._run.exit_status()
                 if testbed.options.out:
                     write_run(testbed.options.out, self._run)
@@ -118,16 +117,16 @@ class Recorder:
         if out:
             make_directory(out)
             testbed.config.add_cleanup(claim_directory(out))
-        qemu = run_tool([qemu_name(testbed.kernel), "--version"]).partition("\n")[0]
+        qemu = qemu_version(testbed.kernel)
         testbed.lab.check_bootable()
         if out:
             remove_earlier_run(out)
         self._machine = MachineInfo(qemu=qemu, append=" ".join(testbed.options.append))
 
-    def _make_run(self, session: pytest.Session, machine: MachineInfo) -> Run:
-        testbed, notes = self._testbed, list(self._notes)
-        for name in testbed.known_faults.vanished(testbed.kernel.version, self._results):
-            notes.append(f"the known fault '{name}' no longer shows")
+    def run_so_far(self, session: pytest.Session) -> Run:
+        testbed, notes, machine = self._testbed, list(self._notes), self._machine
+        assert machine, "no test has started"
+        notes += testbed.known_faults.vanished(testbed.kernel.version, self._results)
         if isinstance(session.shouldstop, str):
             notes.append(session.shouldstop)
         return Run(
@@ -140,6 +139,9 @@ class Recorder:
             files=list(self._files),
             tests=self._results,
         )
+
+
+RECORDER = pytest.StashKey[Recorder]()
 
 
 def _nothing_selected(testbed: Testbed) -> str:

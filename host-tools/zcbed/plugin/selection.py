@@ -81,7 +81,8 @@ class Selection:
             return False
         if CELL_FIXTURE in getattr(item, "fixturenames", ()):
             return cell_of(item) is not None
-        return not (options.topologies and _is_shipped(item.path))
+        only_real = options.topologies and len(options.real_topologies) == len(options.topologies)
+        return not (only_real and _is_shipped(item.path))
 
     def _cells(self, metafunc: pytest.Metafunc) -> list[Cell]:
         marker = metafunc.definition.get_closest_marker("on")

@@ -67,7 +67,8 @@ class Testbed:
 
     @functools.cached_property
     def topologies(self) -> dict[str, Topology]:
-        return load_topologies(self.options.topologies or shipped_names())
+        options = self.options
+        return load_topologies(options.real_topologies if options.topologies else shipped_names())
 
     @functools.cached_property
     def known_faults(self) -> KnownFaults:

@@ -2,26 +2,26 @@
 
 import contextlib
 import fcntl
-import json
+import functools
 import os
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
+from zcbed.report.html import html_page
 from zcbed.report.junit import junit_xml
 from zcbed.report.ktap import ktap
-from zcbed.report.model import RESULTS_FILE, Run, load_run
+from zcbed.report.markdown import markdown
+from zcbed.report.model import RESULTS_FILE, Run
+from zcbed.report.runset import RunSet, load_runs
+from zcbed.report.services import kcidb_json, nipa_json
+from zcbed.report.verdict import Verdict
 
-
-def _results_json(run: Run) -> str:
-    # Unlike pydantic, `json` can write the surrogates that stand for a file name's odd bytes.
-    return (
-        json.dumps(run.model_dump(exclude_none=True), indent=1, default=datetime.isoformat) + "\n"
-    )
-
-
-_WRITERS = {RESULTS_FILE: _results_json, "junit.xml": junit_xml, "results.ktap": ktap}
+PAGE_FILE = "report.html"
+_REPORTS = (
+    *(RESULTS_FILE, "junit.xml", "results.ktap"),
+    *("nipa.json", "kcidb.json", "summary.md", PAGE_FILE),
+)
 
 
 def make_directory(directory: Path) -> None:
@@ -48,26 +48,53 @@ def claim_directory(directory: Path) -> Callable[[], None]:
     return lambda: os.close(descriptor)
 
 
-def remove_earlier_run(directory: Path) -> None:
+def stored_file(directory: Path, name: str) -> Path | None:
+    """A file that results name. They may come from anywhere, so it must lie inside."""
+    with contextlib.suppress(OSError, ValueError):
+        path = directory / name
+        plain = not Path(name).is_absolute() and ".." not in Path(name).parts
+        if plain and path.resolve().is_relative_to(directory.resolve()) and path.is_file():
+            return path
+    return None
+
+
+def remove_earlier_run(directory: Path, *, keep_files: bool = False) -> None:
     """Leave nothing that could be taken for a result of the run that is starting."""
     with contextlib.suppress(ZcbedError):
-        for name in (*load_run(directory).files, *_WRITERS):
-            path = directory / Path(name).name
-            if path.is_file():
+        files = load_runs(directory).files
+        for name in (*files * (not keep_files), *_REPORTS):
+            if path := stored_file(directory, name):
                 path.unlink()
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, text: str | Iterable[str]) -> None:
     """Replace a file in one step, so that no reader sees half of it."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_text(text, encoding="utf-8")
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines([text] if isinstance(text, str) else text)
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise ZcbedError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_run(directory: Path, run: Run) -> None:
-    for name, render in _WRITERS.items():
-        write_file(directory / name, render(run))
+    write_reports(directory, Verdict(RunSet.of(run)))
+
+
+def write_reports(directory: Path, verdict: Verdict) -> None:
+    results = verdict.results
+    write_file(directory / RESULTS_FILE, results.as_json())
+    write_file(directory / "junit.xml", junit_xml(results))
+    write_file(directory / "results.ktap", ktap(results))
+    write_file(directory / "nipa.json", nipa_json(results))
+    write_file(directory / "kcidb.json", kcidb_json(results))
+    write_file(directory / "summary.md", markdown(verdict))
+    write_page(directory, verdict)
+
+
+def write_page(directory: Path, verdict: Verdict | None, **sections: object) -> None:
+    locate = functools.partial(stored_file, directory)
+    write_file(directory / PAGE_FILE, html_page(verdict, locate, **sections))

@@ -3,18 +3,17 @@
 import collections
 import json
 from datetime import datetime
-from pathlib import Path
 from typing import Literal, get_args
 
 import pydantic
 
-from zcbed.errors import ZcbedError
 from zcbed.kernel.model import Kernel, KernelRequest
-from zcbed.schema import describe
 
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
 SIZE_LIMIT = 1 << 30
+NO_TOPOLOGY = "none"
+"""Where a topology is named, this stands for the tests that use none."""
 
 Outcome = Literal["pass", "fail", "known", "skip", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -55,6 +54,13 @@ class KernelInfo(Record):
     profile: str = "default"
 
     @classmethod
+    def unavailable(cls, request: KernelRequest) -> "KernelInfo":
+        """Of a kernel that could not be fetched or built."""
+        unknown = dict.fromkeys(("release", "version", "image", "fingerprint"), "")
+        known = {"spec": request.spec, "arch": request.architecture.name}
+        return cls.model_validate(unknown | known | {"profile": request.profile})
+
+    @classmethod
     def of(cls, request: KernelRequest, kernel: Kernel) -> "KernelInfo":
         return cls(
             spec=request.spec,
@@ -79,8 +85,8 @@ class MachineInfo(Record):
 
 class Run(Record):
     version: int = FORMAT_VERSION
-    started: datetime
-    finished: datetime
+    started: pydantic.AwareDatetime
+    finished: pydantic.AwareDatetime
     kernel: KernelInfo
     machine: MachineInfo
     selected: int
@@ -89,6 +95,9 @@ class Run(Record):
     files: list[str] = []
     """The logs and captures that belong to this run, relative to its directory."""
     tests: list[Result]
+
+    def as_json(self) -> str:
+        return json.dumps(self.model_dump(exclude_none=True), default=datetime.isoformat)
 
     def counts(self) -> collections.Counter[Outcome]:
         return collections.Counter(result.outcome for result in self.tests)
@@ -99,21 +108,3 @@ class Run(Record):
             return 1
         executed = counts["pass"] + counts["known"]
         return 2 if counts["error"] or not executed or len(self.tests) < self.selected else 0
-
-
-def load_run(directory: Path) -> Run:
-    path = directory / RESULTS_FILE if directory.is_dir() else directory
-    try:
-        if path.stat().st_size > SIZE_LIMIT:
-            raise ZcbedError(f"{path}: larger than the limit of {SIZE_LIMIT >> 30} GiB")
-        stored = json.loads(path.read_bytes())
-        version = stored.get("version") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ZcbedError(f"{path} has format version {version}; upgrade zcbed to read it")
-        return Run.model_validate(stored)
-    except OSError as error:
-        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
-    except pydantic.ValidationError as error:
-        raise ZcbedError(f"{path} is damaged: {describe(error)}") from error
-    except (ValueError, RecursionError) as error:
-        raise ZcbedError(f"{path} is damaged: {error}") from error

@@ -3,9 +3,9 @@
 import collections
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from zcbed.report.model import OUTCOMES, Outcome, Result, Run
+from zcbed.report.model import NO_TOPOLOGY, OUTCOMES, Outcome, Result, Run
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _TIMELINE_SHOWN, _FAILURES_SHOWN = 12, 20
@@ -41,18 +41,26 @@ def failures(run: Run) -> list[str]:
     groups: dict[tuple[str, Outcome], list[Result]] = collections.defaultdict(list)
     for result in run.tests:
         if result.outcome in ("fail", "error"):
-            groups[result.id.partition("[")[0], result.outcome].append(result)
+            # One broken environment spoils many tests in the same words.
+            cause = result.id.partition("[")[0] if result.outcome == "fail" else result.message
+            groups[cause, result.outcome].append(result)
     lines = []
     for index, (first, *others) in enumerate(groups.values()):
         lines.append(printable(f"{first.outcome.upper()} {first.id}"))
         if index < _FAILURES_SHOWN:
             lines.append(describe_failure(first))
         if others:
-            cells = [result.id.partition("[")[2].removesuffix("]") for result in others]
+            cells = [_cell_or_name(result, first) for result in others]
             more = f" and {len(cells) - 8} more" * (len(cells) > 8)
             lines.append(printable(f"{'also in:':10}{', '.join(cells[:8])}{more}"))
         lines.append("")
     return lines
+
+
+def _cell_or_name(result: Result, first: Result) -> str:
+    test, _, cell = result.id.partition("[")
+    same_test = test == first.id.partition("[")[0]
+    return cell.removesuffix("]") if same_test else result.id.partition("::")[2]
 
 
 def describe_counts(counts: collections.Counter[Outcome]) -> str:
@@ -68,12 +76,16 @@ def topology_table(results: Iterable[Result]) -> list[str]:
     )
     for result in results:
         column = f"{result.protocol}-{result.family}" if result.protocol else "other"
-        cells[result.topology or "(no topology)"][column][result.outcome] += 1
+        cells[result.topology or NO_TOPOLOGY][column][result.outcome] += 1
     columns = sorted(
         {name for row in cells.values() for name in row}, key=lambda n: (n == "other", n)
     )
     rows = [["topology", *columns]]
     rows += [[name, *(describe_counts(cells[name][c]) for c in columns)] for name in sorted(cells)]
+    return aligned(rows)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

@@ -12,7 +12,8 @@ from zcbed.kernel.model import KernelRequest, Progress
 from zcbed.options import SuiteOptions
 from zcbed.report.comparison import Comparison, compare_runs
 from zcbed.report.directory import make_directory, remove_earlier_run
-from zcbed.report.model import RESULTS_FILE, Run, load_run
+from zcbed.report.model import RESULTS_FILE, Run
+from zcbed.report.runset import load_run
 from zcbed.tools import find_tool
 
 _PROGRESS_LINE = re.compile(r"[.FEsx]+ *\[ *\d+%\]")

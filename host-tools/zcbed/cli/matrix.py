@@ -1,0 +1,96 @@
+"""Run a matrix of kernels and topologies on local and remote workers, and give one verdict."""
+
+import argparse
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from zcbed.cli.options import progress
+from zcbed.errors import ZcbedError
+from zcbed.matrix.execution import Execution
+from zcbed.matrix.farm import Farm
+from zcbed.matrix.file import load_matrix
+from zcbed.matrix.plan import matrix_id, parse_shard, plan_cells, shard_of
+from zcbed.options import declare_accel_option
+from zcbed.report.directory import (
+    claim_directory,
+    make_directory,
+    remove_earlier_run,
+    write_reports,
+)
+from zcbed.report.runset import MatrixInfo, RunSet, load_runs
+from zcbed.report.text import aligned, printable
+from zcbed.report.verdict import Verdict, pair_names
+
+_JOBS_LIMIT, _DEFAULT_JOBS_LIMIT = 256, 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="the matrix, in TOML")
+    add("--out", type=Path, metavar="DIR", help="write the reports here, and resume from there")
+    add("-k", dest="keyword", metavar="EXPR", help="select tests, as pytest does")
+    add("--jobs", type=int, metavar="N", help="local workers (default: one for each CPU, up to 8)")
+    add(
+        "--worker",
+        action="append",
+        default=[],
+        metavar="HOST",
+        help="a worker over ssh: [USER@]HOST, or an xdist --tx specification; repeatable",
+    )
+    add("--shard", default="1/1", metavar="I/N", help="run only the Ith of N parts")
+    add("--baseline", type=Path, metavar="DIR", help="fail only for regressions against this")
+    add("--list", action="store_true", help="show the cells, and boot nothing")
+    declare_accel_option(add)
+
+
+def execute(args: argparse.Namespace) -> int:
+    jobs = _jobs(args)
+    index, count = parse_shard(args.shard)
+    matrix = load_matrix(args.file)
+    all_cells = plan_cells(matrix, args.keyword)
+    cells = shard_of(all_cells, index, count)
+    if args.list:
+        rows = [(cell.variant.name, cell.topology, f"{len(cell.tests)} tests") for cell in cells]
+        print(printable("\n".join(aligned(rows))))
+        return 0
+    names = list(dict.fromkeys(cell.variant.name for cell in all_cells))
+    info = MatrixInfo(id=matrix_id(matrix, all_cells), kernels=names, shards=count, present=[index])
+    baseline = args.baseline and load_runs(args.baseline)
+    if baseline:
+        pair_names(names, baseline)
+
+    with _claimed(args.out) as out, contextlib.closing(Farm(jobs, args.worker, progress)) as farm:
+        remove_earlier_run(out, keep_files=True)
+        execution, notes = Execution(matrix, cells, args.accel, out, progress), []
+        try:
+            execution.run(farm)
+        except KeyboardInterrupt:
+            notes.append("interrupted" + "; the same command resumes" * bool(args.out))
+        results = RunSet(execution.runs(), info, [*farm.troubles, *notes])
+        verdict = Verdict.of(results, baseline)
+        if args.out:
+            write_reports(out, verdict)
+    print(verdict.describe())
+    return verdict.exit_status()
+
+
+def _jobs(args: argparse.Namespace) -> int:
+    if args.jobs is None:
+        return 0 if args.worker else min(len(os.sched_getaffinity(0)), _DEFAULT_JOBS_LIMIT)
+    least = 0 if args.worker else 1
+    if not least <= args.jobs <= _JOBS_LIMIT:
+        raise ZcbedError(f"--jobs must be from {least} to {_JOBS_LIMIT}, not {args.jobs}")
+    return int(args.jobs)
+
+
+@contextlib.contextmanager
+def _claimed(out: Path | None) -> Iterator[Path]:
+    with contextlib.ExitStack() as stack:
+        if out is None:
+            out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zcbed-")))
+        make_directory(out := out.expanduser().absolute())
+        stack.callback(claim_directory(out))
+        yield out

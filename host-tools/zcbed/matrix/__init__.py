@@ -1,0 +1,1 @@
+"""Kernels by topologies, spread over workers. See docs/ci.md."""

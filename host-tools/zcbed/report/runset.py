@@ -1,0 +1,164 @@
+"""The runs of one report: a single one, or one for each kernel of a matrix or a merge."""
+
+import collections
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from zcbed.errors import ZcbedError
+from zcbed.report.model import (
+    FORMAT_VERSION,
+    RESULTS_FILE,
+    SIZE_LIMIT,
+    Outcome,
+    Record,
+    Result,
+    Run,
+)
+from zcbed.schema import describe
+
+
+class MatrixInfo(Record):
+    id: str
+    """The same for all shards of one matrix and selection."""
+    kernels: list[str]
+    shards: int = pydantic.Field(ge=1, le=100_000)
+    present: list[int]
+    missing: list[int] = []
+    """The shards that a merge lacks. One shard on its own lacks none."""
+
+
+@dataclass
+class RunSet:
+    runs: dict[str, Run]
+    """By the name of the kernel."""
+    matrix: MatrixInfo | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, run: Run) -> "RunSet":
+        return cls({run_name(run): run})
+
+    @property
+    def plain(self) -> bool:
+        """Whether a test's id alone is unique, also in any later merge."""
+        return self.matrix is None and len(self.runs) == 1
+
+    @property
+    def started(self) -> datetime:
+        return min(run.started for run in self.runs.values())
+
+    @property
+    def finished(self) -> datetime:
+        return max(run.finished for run in self.runs.values())
+
+    @property
+    def files(self) -> list[str]:
+        return [name for run in self.runs.values() for name in run.files]
+
+    def results(self) -> Iterator[tuple[str, Result]]:
+        return ((name, result) for name, run in self.runs.items() for result in run.tests)
+
+    def counts(self) -> collections.Counter[Outcome]:
+        return collections.Counter(result.outcome for _, result in self.results())
+
+    def gaps(self) -> list[str]:
+        """Why the report is incomplete."""
+        gaps = [
+            f"{name} has results for {len(run.tests)} of {run.selected} tests"
+            for name, run in self.runs.items()
+            if len(run.tests) < run.selected
+        ]
+        if self.matrix and (missing := self.matrix.missing):
+            shown = ", ".join(f"{index}/{self.matrix.shards}" for index in missing[:20])
+            gaps.insert(0, f"missing shard{'s' * (len(missing) > 1)} {shown}")
+        return gaps
+
+    def exit_status(self) -> int:
+        counts = self.counts()
+        if counts["fail"]:
+            return 1
+        return 2 if counts["error"] or self.gaps() or not counts["pass"] + counts["known"] else 0
+
+    def as_json(self) -> Iterator[str]:
+        """With a line for each test, so that no size needs much memory."""
+        heads = {name: _fields(run, "tests") for name, run in self.runs.items()}
+        head = next(iter(heads.values()))
+        if not self.plain:
+            head = {
+                "version": FORMAT_VERSION,
+                "started": self.started,
+                "finished": self.finished,
+                **({"matrix": _fields(self.matrix)} if self.matrix else {}),
+                "notes": self.notes,
+                "runs": [{"name": name, **fields} for name, fields in heads.items()],
+            }
+        # Unlike pydantic, `json` can write the surrogates that stand for a file name's odd bytes.
+        yield json.dumps(head, indent=1, default=datetime.isoformat).removesuffix("\n}")
+        yield ',\n "tests": ['
+        for index, (name, result) in enumerate(self.results()):
+            fields = _fields(result) if self.plain else {"run": name, **_fields(result)}
+            yield f"{',' * bool(index)}\n  {json.dumps(fields)}"
+        yield "\n ]\n}\n"
+
+
+def run_name(run: Run) -> str:
+    kernel = run.kernel
+    return kernel_name(kernel.spec, kernel.patches, kernel.profile, kernel.arch, run.machine.append)
+
+
+def kernel_name(spec: str, patches: list[str], profile: str, arch: str, append: str) -> str:
+    variants = [profile] * (profile != "default") + [arch] * (arch != "x86_64")
+    return " ".join([spec, *(f"+{patch}" for patch in patches), *variants, append]).strip()
+
+
+def load_runs(directory: Path) -> RunSet:
+    path = directory / RESULTS_FILE if directory.is_dir() else directory
+    try:
+        if path.stat().st_size > SIZE_LIMIT:
+            raise ZcbedError(f"{path}: larger than the limit of {SIZE_LIMIT >> 30} GiB")
+        stored = json.loads(path.read_bytes())
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ZcbedError(f"{path} has format version {version}; upgrade zcbed to read it")
+        if isinstance(stored, dict) and "runs" in stored:
+            return _from_fields(_Stored.model_validate(stored))
+        return RunSet.of(Run.model_validate(stored))
+    except OSError as error:
+        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
+    except pydantic.ValidationError as error:
+        raise ZcbedError(f"{path} is damaged: {describe(error)}") from error
+    except (ValueError, RecursionError) as error:
+        raise ZcbedError(f"{path} is damaged: {error}") from error
+
+
+def load_run(directory: Path) -> Run:
+    first, *others = load_runs(directory).runs.values()
+    if others:
+        raise ZcbedError(f"{directory} holds the results of several kernels")
+    return first
+
+
+class _Stored(Record):
+    matrix: MatrixInfo | None = None
+    notes: list[str] = []
+    runs: list[dict[str, Any]] = pydantic.Field(min_length=1)
+    tests: list[dict[str, Any]]
+
+
+def _from_fields(stored: _Stored) -> RunSet:
+    runs = {str(head.get("name")): Run.model_validate(head | {"tests": []}) for head in stored.runs}
+    for test in stored.tests:
+        if (run := runs.get(str(test.get("run")))) is None:
+            raise ValueError(f"the test {test.get('id')} belongs to none of the runs")
+        run.tests.append(Result.model_validate(test))
+    return RunSet(runs, stored.matrix, stored.notes)
+
+
+def _fields(record: Record, *without: str) -> dict[str, Any]:
+    return record.model_dump(exclude_none=True, exclude=set(without) or None)
