@@ -167,6 +167,8 @@ def test_tracker_covers_at_most_65534_sends(trial, cell):
     """More sends than a tracker can count start a new one, and ids pass 16 bits."""
     peer = trial.scripted(cell.family, window=0)
     trial.guest.limit_locked_memory(None)
+    # Before 5.16 each of these bytes takes a page of TCP's memory.
+    trial.set_sysctl(trial.guest.initial_namespace, "net.ipv4.tcp_mem", "1000000 " * 3)
     peer.send_single_bytes(TRACKER_SENDS)
     each = peer.socket.memory().optmem
     peer.send_single_bytes(1)

@@ -56,6 +56,10 @@ def declare_machine_options(add: AddOption) -> None:
         metavar="NAME|FILE",
         help="use only this topology; repeatable",
     )
+    declare_boot_options(add)
+
+
+def declare_boot_options(add: AddOption) -> None:
     add(
         "--append",
         action="append",

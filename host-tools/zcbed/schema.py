@@ -1,9 +1,11 @@
-"""Reading the TOML files that users write."""
+"""Reading the TOML files that users write, and the JSON files that zcbed stored."""
 
 import difflib
 import functools
+import json
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -122,6 +124,27 @@ def load_toml(path: Path, model: type[TableT]) -> TableT:
         raise ZcbedError(f"{path}: not valid TOML: {error}") from error
     except pydantic.ValidationError as error:
         raise ZcbedError(f"{path}: {describe(error)}") from error
+
+
+StoredT = TypeVar("StoredT")
+
+
+def load_json(path: Path, newest: int, limit: int, parse: Callable[[Any], StoredT]) -> StoredT:
+    """`newest` is the highest format version that this release reads."""
+    try:
+        if path.stat().st_size > limit:
+            raise ZcbedError(f"{path}: larger than the limit of {limit >> 20} MiB")
+        stored = json.loads(path.read_bytes())
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > newest:
+            raise ZcbedError(f"{path} has format version {version}; upgrade zcbed to read it")
+        return parse(stored)
+    except OSError as error:
+        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
+    except pydantic.ValidationError as error:
+        raise ZcbedError(f"{path} is damaged: {describe(error)}") from error
+    except (ValueError, RecursionError) as error:
+        raise ZcbedError(f"{path} is damaged: {error}") from error
 
 
 def describe(error: pydantic.ValidationError) -> str:

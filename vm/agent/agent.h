@@ -3,7 +3,11 @@
 #ifndef ZCBED_AGENT_H
 #define ZCBED_AGENT_H
 
+#include <stdbool.h>
 #include <stdint.h>
+#include <time.h>
+
+#include <linux/errqueue.h>
 
 #define REQUEST_BACKGROUND	0x1	/* run in a new thread; reply first with its id */
 #define REQUEST_COUNTED		0x2	/* the result is a number of further bytes to return */
@@ -36,6 +40,15 @@ struct reply {
 	int64_t result;		/* -errno on failure */
 };
 
+/* The control message of an error queue entry, for the host's ledger to judge. */
+struct notification {
+	int32_t level, type;
+	struct sock_extended_err error;
+};
+
+/* Return false if the queue is empty. */
+bool read_notification(int socket, struct notification *notification);
+
 /* Each returns a result or -errno. */
 long native_fork(const long *args);
 long native_spawn(const long *args);
@@ -44,6 +57,7 @@ long native_unmap(const long *args);
 long native_flood(const long *args);
 long native_relay(const long *args);
 long native_accept_queued(const long *args);
+long native_bench(const long *args);
 
 /* Finish the boot, and return the port to the host. */
 int open_host_port(void);

@@ -9,9 +9,6 @@
 #include <stdbool.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <time.h>
-
-#include <linux/errqueue.h>
 
 #include "agent.h"
 
@@ -26,14 +23,9 @@ struct flood {
 	uint64_t sent, received_bytes, wrong_bytes;
 };
 
-struct record {
-	int32_t level, type;
-	struct sock_extended_err error;
-};
-
 struct progress {
 	struct flood *flood;
-	struct record *records;
+	struct notification *records;
 	uint32_t recorded;
 	bool busy[SLOTS];
 };
@@ -63,21 +55,29 @@ static long send_while_slots_are_free(struct progress *progress)
 	return 0;
 }
 
+bool read_notification(int socket, struct notification *notification)
+{
+	struct cmsghdr control[8] = {};
+	struct msghdr message = { .msg_control = control, .msg_controllen = sizeof(control) };
+
+	if (recvmsg(socket, &message, MSG_ERRQUEUE) < 0)
+		return false;
+	notification->level = control->cmsg_level;
+	notification->type = control->cmsg_type;
+	memcpy(&notification->error, control + 1, sizeof(notification->error));
+	return true;
+}
+
 static void read_notifications(struct progress *progress)
 {
 	struct flood *flood = progress->flood;
 
 	while (progress->recorded < flood->count) {
-		struct record *record = &progress->records[progress->recorded];
-		struct cmsghdr control[8] = {};
-		struct msghdr message = { .msg_control = control, .msg_controllen = sizeof(control) };
+		struct notification *record = &progress->records[progress->recorded];
 		uint32_t first, length;
 
-		if (recvmsg(flood->sender, &message, MSG_ERRQUEUE) < 0)
+		if (!read_notification(flood->sender, record))
 			return;
-		record->level = control->cmsg_level;
-		record->type = control->cmsg_type;
-		memcpy(&record->error, control + 1, sizeof(record->error));
 		progress->recorded++;
 
 		first = record->error.ee_info - flood->first_id;
@@ -134,5 +134,5 @@ long native_flood(const long *args)
 		if (flood->received_bytes + progress.recorded == before)
 			break;
 	}
-	return progress.recorded * sizeof(struct record);
+	return progress.recorded * sizeof(struct notification);
 }

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from zcbed.cli.bench import declare_threshold, parse_threshold
 from zcbed.cli.options import progress
 from zcbed.kernel.series import rereadable
 from zcbed.options import (
@@ -16,6 +17,7 @@ from zcbed.options import (
     declare_suite_options,
 )
 from zcbed.report.directory import make_directory, write_file
+from zcbed.verdict.costs import CostExamination
 from zcbed.verdict.patches import (
     Examination,
     describe_verdicts,
@@ -32,6 +34,8 @@ VERDICT_FILE = "verdict.txt"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_suite_arguments(parser)
     parser.add_argument("--each", action="store_true", help="judge every patch of the series")
+    parser.add_argument("--bench", action="store_true", help="also gate the cost in instructions")
+    declare_threshold(parser.add_argument)
     parser.add_argument("-v", dest="verbose", action="store_true", help="name unchanged tests too")
 
 
@@ -45,15 +49,17 @@ def execute(args: argparse.Namespace) -> int:
                 progress,
                 each=args.each,
                 every_test=args.verbose,
-                examinations=_examinations(args),
+                examinations=_examinations(args, suite),
             )
         )
         publish(out, describe_verdicts(verdicts))
     return exit_status(verdicts)
 
 
-def _examinations(args: argparse.Namespace) -> list[Examination]:
-    return [patch_coverage] if args.coverage else []
+def _examinations(args: argparse.Namespace, suite: Suite) -> list[Examination]:
+    costs = CostExamination(suite.options, parse_threshold(args.threshold), progress)
+    examinations: list[Examination] = [patch_coverage] if args.coverage else []
+    return [*examinations, costs] if args.bench else examinations
 
 
 def add_suite_arguments(parser: argparse.ArgumentParser) -> None:

@@ -23,6 +23,7 @@ COMMANDS = {
     "repro": "reproduce a TOCTTOU or tcpdump scenario",
     "explain": "say where and why each send is copied",
     "explore": "try random sequences of operations, and shrink a failure",
+    "bench": "measure what zerocopy costs, and gate regressions",
     "build": "fetch or build a kernel without booting it",
     "cache": "list or prune cached kernels and builds",
     "doctor": "say what this machine lacks, and how to get it",

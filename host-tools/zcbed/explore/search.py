@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import hypothesis
 from hypothesis import stateful, strategies
@@ -100,9 +101,9 @@ def search(
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    factory = hypothesis.seed(seed)(lambda: _Machine(walk))
+    factory: Any = hypothesis.seed(seed)(lambda: _Machine(walk))
     try:
-        stateful.run_state_machine_as_test(factory, settings=settings)  # type: ignore[no-untyped-call]
+        stateful.run_state_machine_as_test(factory, settings=settings)
     except (KernelFailure, HypothesisException):
         # A failure that does not repeat is one all the same.
         if not outcome.failures:

@@ -26,6 +26,8 @@ class Walk:
         self._trial = trial
         self._cell = protocol, family
         self._hold: Hold | None = None
+        self._held: set[int] = set()
+        self._corked_bytes = 0
         self._capture = trial.keep(contextlib.ExitStack())
         self._open()
 
@@ -127,7 +129,7 @@ class Walk:
         self._contents: list[list[bytes]] = []
         """For each send, all that its buffer held while the kernel was free to read it."""
         self._shared: dict[int, tuple[Buffer, list[bytes]]] = {}
-        self._held: set[int] = set()
+        self._held = set()
         self._corked, self._corked_bytes, self._lossy = False, 0, False
 
     def _lose_packets(self) -> None:

@@ -106,7 +106,7 @@ class Attached:
             return False
         # A program that prints without pause must still get its Ctrl-C.
         seconds = 0 if self._agent.channel.arrived(poll.tag) else 2 * _LOOK_SECONDS
-        return 0 in select.select([0, self._guest.qemu.agent_port], [], [], seconds)[0]
+        return 0 in select.select([0, self._guest.qemu.agent_port.fileno()], [], [], seconds)[0]
 
     def _take_input(self) -> None:
         try:

@@ -44,7 +44,8 @@ class Guest:
         self.fabric = fabric
         self.patience = patience
         pid, greeting = channel.reply(0, 0, "the agent's greeting")
-        scratch, scratch_size, self.page_size = struct.unpack("3Q", greeting)
+        scratch, scratch_size, page_size = struct.unpack("3Q", greeting)
+        self.page_size: int = page_size
         self.agent = Process(channel, patience, pid, range(scratch, scratch + scratch_size))
         self.initial_namespace = Namespace(self.agent)
         self.timeline: list[str] = []
@@ -158,6 +159,8 @@ class Guest:
         agent.post("mount", "tmpfs", "/tmp", "tmpfs", 0, None)
         agent.post("mkdirat", AT_FDCWD, "/run/netns", 0o755)
 
+        # The default since 6.8. Before, 20 KiB left room for only two dozen sends in flight.
+        agent.write_file("/proc/sys/net/core/optmem_max", str(128 << 10))
         # Root would be exempt from the accounting of pinned pages, which every flow checks.
         self.limit_locked_memory(LOCKED_MEMORY_LIMIT)
         agent.post("prlimit64", 0, resource.RLIMIT_NOFILE, struct.pack("QQ", 8192, 8192), None)

@@ -18,6 +18,7 @@ NATIVE_CALLS = (
     "flood",
     "relay",
     "accept_queued",
+    "bench",
 )
 """The agent's own calls, in the order of its table."""
 

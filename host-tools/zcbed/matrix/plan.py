@@ -61,7 +61,7 @@ def describe_tests(matrix: Matrix, cell: Cell) -> str:
         repr((cell.variant.name, cell.variant.append, cell.topology, options.strict)),
         topology.file.model_dump_json() if topology else "",
         "\n".join(test.id for test in cell.tests),
-        *(_text(Path(file)) for file in (*options.known_faults, *own_files)),
+        *(_text(file) for file in (*options.known_faults, *map(Path, own_files))),
     )
 
 

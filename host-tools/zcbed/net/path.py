@@ -34,6 +34,8 @@ _SYSCTLS = {
     "net.ipv4.tcp_early_retrans": 0,
     "net.ipv4.tcp_min_tso_segs": 64,
     "net.ipv4.tcp_autocorking": 0,
+    "net.ipv4.tcp_pacing_ss_ratio": 0,
+    "net.ipv4.tcp_pacing_ca_ratio": 0,
     "net.ipv4.tcp_slow_start_after_idle": 0,
     "net.ipv4.tcp_no_metrics_save": 1,
 }
@@ -140,7 +142,7 @@ class Path:
     def nudge(self) -> None:
         """Without napi_tx, virtio-net frees what it has sent only when it next sends."""
         settings = self.topology.file.nic
-        if settings and settings.napi_tx is False:
+        if settings and settings.napi_tx is False and not self.spoiled:
             self.barrier()  # The device has used every earlier buffer.
             self.barrier()
 

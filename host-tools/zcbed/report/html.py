@@ -52,10 +52,10 @@ def _data(verdict: Verdict, locate: Locate) -> str:
 
     def row(name: str, result: Result) -> list[int]:
         change = changes.get((name, result.id))
-        before = change and (change.before.outcome if change.before else "not run")
+        before = change.before.outcome if change and change.before else "not run"
         return [
             *map(number, (name, result.topology or NO_TOPOLOGY, result.id, result.outcome)),
-            *map(number, (change and change.kind, before)),
+            *map(number, (change.kind, before) if change else ("", "")),
             *(number(getattr(result, field)) for field in _DETAILS),
             number("\n".join(result.timeline)),
         ]

@@ -20,7 +20,7 @@ from zcbed.report.model import (
     Result,
     Run,
 )
-from zcbed.schema import describe
+from zcbed.schema import load_json
 
 
 class MatrixInfo(Record):
@@ -29,7 +29,7 @@ class MatrixInfo(Record):
     kernels: list[str]
     shards: int = pydantic.Field(ge=1, le=100_000)
     present: list[int]
-    missing: list[int] = []
+    missing: list[int] = pydantic.Field(default_factory=list)
     """The shards that a merge lacks. One shard on its own lacks none."""
 
 
@@ -119,22 +119,7 @@ def kernel_name(spec: str, patches: list[str], profile: str, arch: str, append: 
 
 def load_runs(directory: Path) -> RunSet:
     path = directory / RESULTS_FILE if directory.is_dir() else directory
-    try:
-        if path.stat().st_size > SIZE_LIMIT:
-            raise ZcbedError(f"{path}: larger than the limit of {SIZE_LIMIT >> 30} GiB")
-        stored = json.loads(path.read_bytes())
-        version = stored.get("version") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ZcbedError(f"{path} has format version {version}; upgrade zcbed to read it")
-        if isinstance(stored, dict) and "runs" in stored:
-            return _from_fields(_Stored.model_validate(stored))
-        return RunSet.of(Run.model_validate(stored))
-    except OSError as error:
-        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
-    except pydantic.ValidationError as error:
-        raise ZcbedError(f"{path} is damaged: {describe(error)}") from error
-    except (ValueError, RecursionError) as error:
-        raise ZcbedError(f"{path} is damaged: {error}") from error
+    return load_json(path, FORMAT_VERSION, SIZE_LIMIT, _parse)
 
 
 def load_run(directory: Path) -> Run:
@@ -146,12 +131,15 @@ def load_run(directory: Path) -> Run:
 
 class _Stored(Record):
     matrix: MatrixInfo | None = None
-    notes: list[str] = []
+    notes: list[str] = pydantic.Field(default_factory=list)
     runs: list[dict[str, Any]] = pydantic.Field(min_length=1)
     tests: list[dict[str, Any]]
 
 
-def _from_fields(stored: _Stored) -> RunSet:
+def _parse(fields: Any) -> RunSet:
+    if not (isinstance(fields, dict) and "runs" in fields):
+        return RunSet.of(Run.model_validate(fields))
+    stored = _Stored.model_validate(fields)
     runs = {str(head.get("name")): Run.model_validate(head | {"tests": []}) for head in stored.runs}
     for test in stored.tests:
         if (run := runs.get(str(test.get("run")))) is None:

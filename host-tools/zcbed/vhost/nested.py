@@ -83,7 +83,7 @@ def nested_guest(lab: Lab, *, zerocopy: bool) -> Iterator[NestedGuest]:
         outer.require("KVM_AMD")
         network = Network(outer, "tap")
         try:
-            inner = _boot_inner(outer, network, Channel(port))
+            inner = _boot_inner(outer, network, Channel(port, outer.agent.channel.call_numbers))
             _connect(inner, network)
             with Trial(inner) as trial:
                 yield NestedGuest(network, trial)

@@ -7,9 +7,10 @@ from zcbed.guest.arguments import Out, Struct
 from zcbed.guest.sockets import ControlMessage
 from zcbed.zerocopy.flow import Flow
 from zcbed.zerocopy.ledger import Completion, describe_ids
+from zcbed.zerocopy.sender import Sender
 
 _SLOTS = 64
-_RECORD = struct.Struct("ii16s")
+NOTIFICATION = struct.Struct("ii16s")
 
 
 def flood(flow: Flow, count: int, size: int) -> list[Completion]:
@@ -24,21 +25,30 @@ def flood(flow: Flow, count: int, size: int) -> list[Completion]:
         *(pool.address, int(flow.socket.fd), int(flow.receiver.fd), size, count),
         *(flow.ledger.next_id, int(patience.seconds * 1000), 0, 0, 0),
     )
-    records = Out(count * _RECORD.size, counted=True)
+    records = Out(count * NOTIFICATION.size, counted=True)
     flow.guest.agent.submit("flood", job, records).result(4 * patience.hang_seconds)
     *_, sent, received, wrong = job.values
     flow.guest.timeline.append(f"{sent} sends of {size} bytes; the peer has {received} bytes")
 
-    for _ in range(sent):
-        flow.ledger.issue()
-    completions = [
-        flow.ledger.complete(ControlMessage(*record))
-        for record in _RECORD.iter_unpack(records.data)
-    ]
-    if flow.ledger.pending:
-        raise patience.expired(f"no notification for ids {describe_ids(flow.ledger.pending)}")
+    completions = enter_notifications(flow, sent, records.data)
     if received != count * size:
         raise patience.expired(f"the peer got {received} of {count * size} bytes")
     if wrong:
         raise KernelFailure(f"{wrong} bytes reached the peer changed, or out of order")
+    return completions
+
+
+def enter_notifications(sender: Sender, sends: int, notifications: bytes) -> list[Completion]:
+    """Have the ledger judge a native loop's sends by what the loop read."""
+    ledger = sender.ledger
+    for _ in range(sends):
+        ledger.issue()
+    completions = [
+        ledger.complete(ControlMessage(*record))
+        for record in NOTIFICATION.iter_unpack(notifications)
+    ]
+    if ledger.pending:
+        raise sender.guest.patience.expired(
+            f"no notification for ids {describe_ids(ledger.pending)}"
+        )
     return completions

@@ -1,0 +1,1 @@
+"""What zerocopy costs. See docs/costs.md."""

@@ -1,0 +1,90 @@
+"""bench.json. See docs/costs.md."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from zcbed.report.model import KernelInfo, MachineInfo, Record
+from zcbed.schema import load_json
+
+FORMAT_VERSION = 1
+BENCH_FILE = "bench.json"
+_SIZE_LIMIT = 64 << 20
+
+Meter = Literal["instructions", "time"]
+Method = Literal["copy", "zerocopy", "8 sends", "8 iovecs"]
+UNITS: dict[Meter, str] = {"instructions": "instructions", "time": "ns"}
+
+
+class Case(Record):
+    """What a row measures."""
+
+    model_config = pydantic.ConfigDict(frozen=True)
+
+    path: str = "closed"
+    protocol: Literal["tcp", "udp"] = "tcp"
+    family: Literal["ipv4", "ipv6"] = "ipv4"
+    method: Method
+    size: int
+    threads: int = 1
+    interval: int = 1
+
+    @property
+    def name(self) -> str:
+        parts = [self.path, self.protocol, self.family, self.method, f"{self.size} B"]
+        parts += [f"{self.threads} threads"] * (self.threads > 1)
+        return ", ".join(parts + [f"read every {self.interval}"] * (self.interval > 1))
+
+
+class Row(Record):
+    """Costs are for each message, in the meter's unit."""
+
+    model_config = pydantic.ConfigDict(allow_inf_nan=False)
+
+    case: Case
+    gated: bool
+    send: float
+    peer: float | None
+    read: float | None
+    sender: float
+    system: float
+    spread: float
+    """Of `sender`: from the first to the ninth decile, as a share of the median."""
+    zerocopy_share: float
+    ranges: dict[int, int]
+    """How many notifications covered how many ids."""
+    context_switches: float
+    gigabits: float | None = None
+    cycles: float | None = None
+    cache_misses: float | None = None
+
+
+class Measurement(Record):
+    version: int = FORMAT_VERSION
+    benchmark: str
+    meter: Meter
+    started: datetime
+    kernel: KernelInfo
+    machine: MachineInfo
+    rows: list[Row]
+    notes: list[str] = pydantic.Field(default_factory=list)
+    functions: dict[str, dict[str, float]] = pydantic.Field(default_factory=dict)
+    """For each method, the share of the samples that its top kernel functions took."""
+
+    @property
+    def unit(self) -> str:
+        return UNITS[self.meter]
+
+    def select(self, **wanted: object) -> list[Row]:
+        return [
+            row
+            for row in self.rows
+            if all(getattr(row.case, key) == value for key, value in wanted.items())
+        ]
+
+
+def load_measurement(directory: Path) -> Measurement:
+    path = directory / BENCH_FILE if directory.is_dir() else directory
+    return load_json(path, FORMAT_VERSION, _SIZE_LIMIT, Measurement.model_validate)

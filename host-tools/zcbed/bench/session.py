@@ -1,0 +1,131 @@
+"""A guest that measures."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from zcbed.bench.catalog import BOTH, NIC, TCP_SIZES, THREADED_LOOPBACK, THREADS, Benchmark
+from zcbed.bench.closed import ClosedPath
+from zcbed.bench.loop import (
+    CYCLES_AND_CACHE_MISSES,
+    NO_COUNTERS,
+    Connection,
+    measure,
+    message_count,
+)
+from zcbed.bench.model import Case, Measurement, Meter, Row
+from zcbed.bench.profile import Profiler
+from zcbed.errors import MissingFeature, ZcbedError
+from zcbed.explain.health import watching_health
+from zcbed.guest.boot import MachineSpec
+from zcbed.kernel.model import Kernel
+from zcbed.machine.virtme import qemu_version
+from zcbed.net.lab import Lab
+from zcbed.net.topology import load_topology
+from zcbed.options import SuiteOptions
+from zcbed.report.model import KernelInfo, MachineInfo
+from zcbed.zerocopy.trial import Trial
+
+# One instruction advances the guest's clock by one nanosecond.
+_COUNTING = ("-icount", "shift=0")
+# KASLR and the allocator's shuffling would make two boots differ.
+_STEADY = ("nokaslr", "randomize_kstack_offset=off", "page_alloc.shuffle=0")
+_OPTION_MEMORY = 1 << 20
+
+
+class Session:
+    def __init__(self, kernel: Kernel, options: SuiteOptions, meter: Meter) -> None:
+        self._options, self._meter = options, meter
+        self._counting = meter == "instructions"
+        if self._counting and options.accel == "kvm":
+            raise ZcbedError("only emulation counts instructions; with KVM, use --meter time")
+        spec = MachineSpec(
+            accel="tcg" if self._counting else options.accel,
+            boot_arguments=(*_STEADY, *options.append),
+            cpus=1 if self._counting else min(len(os.sched_getaffinity(0)), THREADS[-1]),
+            qemu_arguments=_COUNTING * self._counting,
+        )
+        self._nic = load_topology(NIC)
+        self.lab = Lab(kernel, spec, [self._nic])
+
+    def run(
+        self, benchmark: Benchmark, *, gated_only: bool = False, functions: bool = False
+    ) -> Measurement:
+        started, rows, notes = datetime.now(UTC), list[Row](), []
+        cases = [case for case in benchmark.cases if not (gated_only and case.path == NIC)]
+        with watching_health(self.lab):
+            self.lab.guest()
+            for path, group in itertools.groupby(cases, lambda case: case.path):
+                try:
+                    rows += self._nic_rows(list(group)) if path == NIC else self._rows(list(group))
+                except MissingFeature as missing:
+                    notes.append(f"the {path} rows are left out: {missing}")
+            if not rows:
+                raise MissingFeature(notes[0])
+            top = dict(self._top_functions()) if functions else {}
+        lab = self.lab
+        return Measurement(
+            benchmark=benchmark.name,
+            meter=self._meter,
+            started=started,
+            kernel=KernelInfo.of(self._options.kernel, lab.kernel),
+            machine=MachineInfo(
+                qemu=qemu_version(lab.kernel),
+                accel=lab.accel,
+                network=lab.network,
+                append=" ".join(self._options.append),
+            ),
+            rows=rows,
+            notes=[*notes, *lab.notes],
+            functions=top,
+        )
+
+    def _rows(self, cases: Sequence[Case]) -> list[Row]:
+        guest, rows = self.lab.guest(), []
+        threaded = cases[0].path == THREADED_LOOPBACK
+        with ClosedPath.built(guest, "loopback" if threaded else cases[0].path) as path:
+            for case in cases:
+                size = case.size * case.threads * message_count(case)
+                with Trial(guest) as trial, path.carrying(size):
+                    trial.guest.limit_locked_memory(None if threaded else 1 << 30)
+                    ends = [
+                        path.connect(trial, case, blocking=threaded) for _ in range(case.threads)
+                    ]
+                    rows.append(self._measure(case, ends))
+        return rows
+
+    def _nic_rows(self, cases: Sequence[Case]) -> list[Row]:
+        path, rows = self.lab.path(self._nic), []
+        for case in cases:
+            with Trial(path.guest, path) as trial:
+                trial.limit_option_memory(_OPTION_MEMORY)
+                flow = trial.flow(case.protocol, case.family)
+                rows.append(self._measure(case, [Connection(flow, flow.receiver, blocking=True)]))
+        self.lab.discard_path()
+        return rows
+
+    def _measure(self, case: Case, ends: Sequence[Connection]) -> Row:
+        # An emulated CPU may offer counters too, but they count nothing real.
+        counters = CYCLES_AND_CACHE_MISSES if self.lab.accel == "kvm" else NO_COUNTERS
+        return measure(case, ends, counters, counting_instructions=self._counting)
+
+    def _top_functions(self) -> Iterator[tuple[str, dict[str, float]]]:
+        guest = self.lab.guest()
+        profiler = Profiler(guest)
+        with ClosedPath.built(guest, "closed") as path:
+            for method in BOTH:
+                case = Case(method=method, size=TCP_SIZES[-1])
+                with Trial(guest) as trial:
+                    end = path.connect(trial, case, blocking=False)
+                    with profiler.sampling(trial.memory) as shares:
+                        self._measure(case, [end])
+                yield method, shares
+
+
+@contextlib.contextmanager
+def measuring(kernel: Kernel, options: SuiteOptions, meter: Meter) -> Iterator[Session]:
+    session = Session(kernel, options, meter)
+    with session.lab:
+        yield session

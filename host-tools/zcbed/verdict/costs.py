@@ -1,0 +1,51 @@
+"""The instruction gate as a part of the verdict on a patch."""
+
+from dataclasses import replace
+
+from zcbed.bench.catalog import BENCHMARKS
+from zcbed.bench.files import write_measurement
+from zcbed.bench.gate import gate
+from zcbed.bench.model import Measurement
+from zcbed.bench.session import measuring
+from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
+from zcbed.guest.process import GuestError
+from zcbed.kernel.model import Progress
+from zcbed.kernel.resolve import resolve
+from zcbed.options import SuiteOptions
+from zcbed.report.text import printable
+from zcbed.verdict.patches import Finding
+from zcbed.verdict.suite import Subject
+
+_GATED = ("send-size", "notification", "revert")
+
+
+class CostExamination:
+    def __init__(self, options: SuiteOptions, threshold: float, progress: Progress) -> None:
+        self._options, self._threshold, self._progress = options, threshold, progress
+        self._measured: dict[Subject, Measurement] = {}
+
+    def __call__(self, base: Subject, patched: Subject) -> Finding:
+        try:
+            before, after = self._measure(base), self._measure(patched)
+        except (KernelFailure, GuestError, MissingFeature, ZcbedError) as error:
+            lines = printable(f"Cost: {error}").splitlines()
+            return Finding(lines, "NO VERDICT on the cost", 2)
+        verdict = gate(before, after, self._threshold)
+        lines = [f"  {line}" for line in verdict.describe(every_row=False)]
+        heading = "Cost of each message, in instructions under icount:"
+        return Finding([heading, *lines], verdict.conclusion(), verdict.exit_status())
+
+    def _measure(self, subject: Subject) -> Measurement:
+        """The rows of all gated benchmarks together. With --each, a patch is the next one's base."""
+        if subject not in self._measured:
+            self._progress(f"counting the instructions of {subject.directory.name}")
+            options = replace(self._options, kernel=subject.request, accel="tcg")
+            kernel = resolve(subject.request, self._progress)
+            with measuring(kernel, options, "instructions") as session:
+                parts = [session.run(BENCHMARKS[name], gated_only=True) for name in _GATED]
+            for part in parts:
+                (subject.directory / part.benchmark).mkdir(exist_ok=True)
+                write_measurement(subject.directory / part.benchmark, part, None)
+            rows = {row.case: row for part in parts for row in part.rows}
+            self._measured[subject] = parts[0].model_copy(update={"rows": list(rows.values())})
+        return self._measured[subject]
