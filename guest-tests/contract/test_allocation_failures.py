@@ -33,7 +33,8 @@ def test_failed_allocation_loses_and_doubles_nothing(new_flow, trial, situation)
         flow.disconnect()  # TCP would send a dropped packet again only after its timeout.
         assert sorted(ids(flow.completions())) == list(range(len(flow.sent)))
         if not failed:
-            assert nth > 2, "the send allocated less than a tracker and a packet"
+            # A corked send joins the tracker and the packet of the one before it.
+            assert nth > (1 if situation == "corked" else 2), "too few allocations could fail"
             break
 
 

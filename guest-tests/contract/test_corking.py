@@ -65,8 +65,17 @@ def test_msg_more_is_one_notification(flow, mix, size):
             assert flow.read_completions() == []
             flow.send(size, FLAGS[kind] | socket.MSG_MORE * (index < len(mix)))
         last = flow.ledger.next_id - 1
+        assert flow.received() == b"".join(flow.sent[-len(mix) :])
         assert flow.completions() == [Completion(first, last, copied=True)]
-    assert flow.received() == b"".join(flow.sent)
+
+
+@on("loopback", "veth", protocol="udp")
+def test_unread_fragments_delay_no_completion(flow):
+    """A datagram that IP reassembled completes although its local receiver has not read it."""
+    flow.send(4000)
+    unread = flow.completed_so_far()
+    assert flow.received() == flow.sent[0]
+    assert unread == [Completion(0, 0, copied=True)], "the unread datagram held the notification"
 
 
 @on("virtio")

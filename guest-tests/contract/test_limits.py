@@ -1,10 +1,9 @@
 """Locked memory, option memory and the size of one tracker: each limit, and the way back."""
 
-import socket
 
 import pytest
 
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids, on
+from zcbed.testing import PLAIN, Completion, ids, on
 
 pytestmark = on("virtio")
 
@@ -113,16 +112,16 @@ def test_who_is_exempt(new_flow, trial, who):
     assert flow.try_send(1000) == ("ENOBUFS" if who == "capable-in-own-namespace" else "sent")
 
 
+@on("virtio", protocol="udp")
 def test_option_memory_bounds_sends_in_flight(flow, trial):
     """Trackers are charged to optmem_max: ENOBUFS at the limit, and no gap in the ids after it."""
-    flags = MSG_ZEROCOPY | socket.MSG_EOR * (flow.protocol == "tcp")
     with flow.path.held():
-        flow.send(100, flags)
+        flow.send(100)
         each = flow.socket.memory().optmem
         assert each > 0
         # The kernel asks for room for a little less than it then charges.
         trial.limit_option_memory(3 * each + each // 4)
-        assert [flow.try_send(100, flags) for _ in range(3)] == ["sent", "sent", "ENOBUFS"]
+        assert [flow.try_send(100) for _ in range(3)] == ["sent", "sent", "ENOBUFS"]
         assert flow.socket.memory().optmem == 3 * each
         trial.expect_locked(6)
         flow.send(100, PLAIN)
@@ -130,6 +129,25 @@ def test_option_memory_bounds_sends_in_flight(flow, trial):
     assert flow.socket.memory().optmem == each, "merged notifications stay charged"
     flow.send(100)
     assert ids(flow.completions()) == [0, 1, 2, 3]
+
+
+@on("virtio", protocol="tcp")
+def test_option_memory_bounds_unacknowledged_sends(trial, cell):
+    """TCP gives ENOBUFS when its trackers fill optmem_max, and takes sends again after an ACK."""
+    peer = trial.scripted(cell.family)
+    peer.send_apart([100])
+    each = peer.socket.memory().optmem
+    trial.limit_option_memory(3 * each + each // 4)
+    peer.send_apart([100, 100])
+    assert peer.try_send(100) == "ENOBUFS"
+    assert peer.socket.memory().optmem == 3 * each > 0
+    trial.expect_locked(6)
+    peer.send(100, PLAIN)
+    peer.acknowledge(400)
+    assert peer.socket.memory().optmem == each, "merged notifications stay charged"
+    peer.send(100)
+    peer.acknowledge(500)
+    assert ids(peer.completions()) == [0, 1, 2, 3]
 
 
 @on("virtio", protocol="udp")

@@ -37,7 +37,7 @@ def test_completion_needs_the_last_byte_acknowledged(peer, size):
 
 def test_ack_completes_exactly_the_sends_it_covers(peer):
     """Each ACK completes the sends that end at or before it."""
-    peer.send_each([MSS] * 5)
+    peer.send_apart([MSS] * 5)
     for offset, due in ((500, []), (1000, [0]), (2999, [1]), (4001, [2, 3]), (5000, [4])):
         peer.acknowledge(offset)
         peer.expect_completed(*due)
@@ -95,7 +95,7 @@ def test_partly_acknowledged_send_outlives_its_clone(peer):
 @pytest.mark.parametrize("sends", [[MSS] * 5, [5 * MSS]], ids=["five-sends", "one-send"])
 def test_ack_does_not_complete_while_a_retransmission_is_queued(peer, sends):
     """A send stays pending while a retransmission of it is in a qdisc."""
-    peer.send_each(sends)
+    peer.send_apart(sends)
     peer.path.barrier()
     with peer.path.held() as hold:
         peer.acknowledge(0, sack=[(MSS, 5 * MSS)])

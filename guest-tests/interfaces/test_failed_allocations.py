@@ -36,11 +36,12 @@ def test_uring_survives_a_failed_allocation(new_flow, ring, injection, operation
             break
 
 
-def test_vsock_survives_a_failed_allocation(trial, injection):
-    """Whichever allocation fails, a send of two packets uses an id exactly if it took bytes."""
+@pytest.mark.parametrize("size", [PACKET_SIZE, PACKET_SIZE + 1], ids=["one-packet", "two-packets"])
+def test_vsock_survives_a_failed_allocation(trial, injection, size):
+    """Whichever allocation fails, a send uses an id exactly if it took bytes."""
     vsock, outcomes = VsockFlow(trial), set()
     for nth in itertools.count(1):
-        buffer = vsock.buffer(PACKET_SIZE + 1)
+        buffer = vsock.buffer(size)
         arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)
         call, failed = injection.fail_nth(nth, "sendto", vsock.socket.fd, *arguments)
         outcomes.add(call.outcome())

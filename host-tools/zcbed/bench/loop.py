@@ -1,6 +1,7 @@
 """The loops of vm/agent/bench.c, and the row that their readings make."""
 
 import collections
+import contextlib
 import statistics
 import struct
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ CYCLES_AND_CACHE_MISSES: Counters = (0, 0, 3)
 
 _SHAPES = {"copy": 0, "zerocopy": 0, "8 sends": 1, "8 iovecs": 2}
 _COSTS = struct.Struct("3I")
-_WARM_UP_BATCHES = 2
+_WARM_UP = 16
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,13 @@ class Connection:
 
 def batch_size(case: Case) -> int:
     """A copy allocates pages only now and then, so single messages have no steady median."""
-    return max(8, case.interval)
+    # And a batch of long ones would often hold a timer tick.
+    return max(case.interval, 8 if case.size <= 32 << 10 else 1)
 
 
 def message_count(case: Case) -> int:
-    batches = 15 if case.size * case.threads <= 1 << 16 and case.threads == 1 else 7
-    return batch_size(case) * (_WARM_UP_BATCHES + batches)
+    least = (_WARM_UP + 120) // min(case.threads, 2)
+    return max(least + -least % batch_size(case), 7 * batch_size(case))
 
 
 class _Loop:
@@ -74,13 +76,19 @@ class _Loop:
 
 
 def measure(
-    case: Case, ends: Sequence[Connection], counters: Counters, *, counting_instructions: bool
+    case: Case,
+    ends: Sequence[Connection],
+    counters: Counters,
+    observer: contextlib.AbstractContextManager[object],
+    *,
+    counting_instructions: bool,
 ) -> Row:
     guest, memory = ends[0].sender.guest, ends[0].sender.memory
     senders = [_Loop(case, memory, end, counters, sends=True) for end in ends]
     loops = senders + [_Loop(case, memory, e, counters, sends=False) for e in ends if e.blocking]
     jobs = Struct("P" * len(loops), *(Pointer(loop.job) for loop in loops))
-    guest.agent.submit("bench", jobs, len(loops)).result(10 * guest.patience.hang_seconds)
+    with observer:
+        guest.agent.submit("bench", jobs, len(loops)).result(10 * guest.patience.hang_seconds)
     for loop in loops:
         loop.read_results(case)
 
@@ -125,7 +133,7 @@ def _batches(loop: _Loop, size: int) -> list[tuple[float, ...]]:
     costs = list(_COSTS.iter_unpack(loop.costs.data))
     return [
         tuple(sum(phase) / size for phase in zip(*costs[start : start + size], strict=True))
-        for start in range(_WARM_UP_BATCHES * size, len(costs), size)
+        for start in range(max(_WARM_UP, size), len(costs), size)
     ]
 
 

@@ -25,16 +25,15 @@ class Profiler:
         self._symbols = sorted((int(f[0], 16), f[2]) for f in lines if f[1] in "tT")
 
     @contextlib.contextmanager
-    def sampling(self, memory: Memory) -> Iterator[dict[str, float]]:
-        """Afterwards the result holds each top function's share of the first CPU's samples."""
+    def sampling(self, memory: Memory, shares: dict[str, float]) -> Iterator[None]:
+        """Afterwards `shares` has each top function's share of the first CPU's samples."""
         agent, page = self._guest.agent, self._guest.page_size
         software, cpu_clock, instruction_pointer = 1, 0, 1
         event = struct.pack("IIQQQ32x", software, 64, cpu_clock, _PERIOD_NS, instruction_pointer)
         file = agent.call("perf_event_open", event, -1, 0, -1, 0)
         ring = memory.map(page + _RING_BYTES, flags=mmap.MAP_SHARED, fd=file)
-        shares: dict[str, float] = {}
         try:
-            yield shares
+            yield
             (size,) = struct.unpack("Q", agent.peek(ring.address + _DATA_HEAD, 8))
             counts = collections.Counter(self._functions(agent.peek(ring.address + page, size)))
         finally:

@@ -33,6 +33,7 @@ _COUNTING = ("-icount", "shift=0")
 # KASLR and the allocator's shuffling would make two boots differ.
 _STEADY = ("nokaslr", "randomize_kstack_offset=off", "page_alloc.shuffle=0")
 _OPTION_MEMORY = 1 << 20
+_UNOBSERVED = contextlib.nullcontext()
 
 
 class Session:
@@ -59,7 +60,7 @@ class Session:
             self.lab.guest()
             for path, group in itertools.groupby(cases, lambda case: case.path):
                 try:
-                    rows += self._nic_rows(list(group)) if path == NIC else self._rows(list(group))
+                    rows += (self._nic_rows if path == NIC else self._rows)(list(group))
                 except MissingFeature as missing:
                     notes.append(f"the {path} rows are left out: {missing}")
             if not rows:
@@ -101,26 +102,33 @@ class Session:
         for case in cases:
             with Trial(path.guest, path) as trial:
                 trial.limit_option_memory(_OPTION_MEMORY)
+                # The kernel's defaults, which the suite's paths turn off.
+                trial.set_sysctl(path.sender, "net.ipv4.tcp_pacing_ss_ratio", 200)
+                trial.set_sysctl(path.sender, "net.ipv4.tcp_pacing_ca_ratio", 120)
                 flow = trial.flow(case.protocol, case.family)
                 rows.append(self._measure(case, [Connection(flow, flow.receiver, blocking=True)]))
         self.lab.discard_path()
         return rows
 
-    def _measure(self, case: Case, ends: Sequence[Connection]) -> Row:
+    def _measure(
+        self,
+        case: Case,
+        ends: Sequence[Connection],
+        observer: contextlib.AbstractContextManager[object] = _UNOBSERVED,
+    ) -> Row:
         # An emulated CPU may offer counters too, but they count nothing real.
         counters = CYCLES_AND_CACHE_MISSES if self.lab.accel == "kvm" else NO_COUNTERS
-        return measure(case, ends, counters, counting_instructions=self._counting)
+        return measure(case, ends, counters, observer, counting_instructions=self._counting)
 
     def _top_functions(self) -> Iterator[tuple[str, dict[str, float]]]:
         guest = self.lab.guest()
         profiler = Profiler(guest)
         with ClosedPath.built(guest, "closed") as path:
             for method in BOTH:
-                case = Case(method=method, size=TCP_SIZES[-1])
+                case, shares = Case(method=method, size=TCP_SIZES[-1]), dict[str, float]()
                 with Trial(guest) as trial:
                     end = path.connect(trial, case, blocking=False)
-                    with profiler.sampling(trial.memory) as shares:
-                        self._measure(case, [end])
+                    self._measure(case, [end], profiler.sampling(trial.memory, shares))
                 yield method, shares
 
 

@@ -109,7 +109,8 @@ def _send_size(measurement: Measurement) -> Iterator[Table]:
         )
         even += [[protocol, *map(break_even, savings)]] if twins else []
     yield Table(
-        f"Zerocopy against copy, in {measurement.unit}; theirs in cycles ({papers.SEND_SIZE_SOURCE})",
+        f"Zerocopy against copy, in {measurement.unit}; "
+        f"theirs in cycles ({papers.SEND_SIZE_SOURCE})",
         ["", "bytes", "sender", "system", "their sender", "their system"],
         rows,
     )

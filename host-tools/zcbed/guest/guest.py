@@ -23,6 +23,7 @@ from zcbed.machine.virtme import ROOT_TAG
 
 LOCKED_MEMORY_LIMIT = 128 << 20
 _CAP_IPC_LOCK = 14
+_AT_EACCESS = 0x200
 _MS_RDONLY, _MS_BIND = 0x1, 0x1000
 
 
@@ -69,7 +70,8 @@ class Guest:
         self.agent.sync()
 
     def exists(self, path: str) -> bool:
-        return self.agent.submit("faccessat", AT_FDCWD, path, os.F_OK).status() == 0
+        # As root: the real user is the one that pinned pages are charged to.
+        return self.agent.submit("faccessat2", AT_FDCWD, path, os.F_OK, _AT_EACCESS).status() == 0
 
     def has(self, option: str) -> bool:
         """Whether a Kconfig option is on. A kernel of unknown config is taken to have it."""

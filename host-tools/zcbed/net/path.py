@@ -34,10 +34,11 @@ _SYSCTLS = {
     "net.ipv4.tcp_early_retrans": 0,
     "net.ipv4.tcp_min_tso_segs": 64,
     "net.ipv4.tcp_autocorking": 0,
-    "net.ipv4.tcp_pacing_ss_ratio": 0,
-    "net.ipv4.tcp_pacing_ca_ratio": 0,
     "net.ipv4.tcp_slow_start_after_idle": 0,
     "net.ipv4.tcp_no_metrics_save": 1,
+    # Or the round-trip time decides how many packets TCP small queues let into a hold.
+    "net.ipv4.tcp_pacing_ss_ratio": 0,
+    "net.ipv4.tcp_pacing_ca_ratio": 0,
 }
 _IPV6_SYSCTLS = {
     # No traffic but the test's.

@@ -36,7 +36,7 @@ class CostExamination:
         return Finding([heading, *lines], verdict.conclusion(), verdict.exit_status())
 
     def _measure(self, subject: Subject) -> Measurement:
-        """The rows of all gated benchmarks together. With --each, a patch is the next one's base."""
+        """All rows together. With --each, a patched kernel is also the next patch's base."""
         if subject not in self._measured:
             self._progress(f"counting the instructions of {subject.directory.name}")
             options = replace(self._options, kernel=subject.request, accel="tcg")

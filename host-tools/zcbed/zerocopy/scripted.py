@@ -71,6 +71,17 @@ class ScriptedFlow(Sender):
         self._marker.queue_bind(inet_address(SENDER.address(family), self.port))
         self._connect(mss)
 
+    def wait_until_transmitted(self) -> None:
+        """A send that finds the one before it unsent shares its packet, and completes with it."""
+        size = sum(map(len, self.sent))
+        self.guest.patience.until(lambda: self.transmitted() >= size, "TCP does not send it all")
+
+    def send_apart(self, sizes: Sequence[int]) -> None:
+        """Make zerocopy sends that each have a packet and a tracker of their own."""
+        for size in sizes:
+            self.send(size)
+            self.wait_until_transmitted()
+
     def send_packets(self, parts: Sequence[tuple[Buffer, int]], count: int) -> None:
         """Queue `count` packets that are each made of these buffers, sent with these flags."""
         *leading, (last, last_flags) = parts
