@@ -17,17 +17,20 @@ test: for-test lint
 	$(BIN)/zcbed run
 
 test-full: test
+	@$(INSTALL) arm64
 	$(BIN)/pytest host-tools/tests -q -m slow
 	$(BIN)/zcbed run --slow
 	for series in $(filter-out 6.12,$(SERIES)); do \
 		$(BIN)/zcbed run --kernel debian:$$series || exit; \
 	done
 	$(BIN)/zcbed run --kernel debian-source:6.12
+	$(BIN)/zcbed run --kernel debian-source:6.12 --profile debug
 
 lint: for-run .venv/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python docs/promises.py --check
 	gcc -O2 -Wall -Wextra -Werror -static -pthread -o .venv/agent vm/agent/*.c
 
 bench: for-bench

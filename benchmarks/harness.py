@@ -38,6 +38,7 @@ class Figure:
     """Called once before `measure`, to warm the cache."""
     unit: str = "B"
     """Any other name goes with `Sample.baseline_seconds`."""
+    memory_target: int = 2 << 30
 
 
 def timed(

@@ -20,8 +20,6 @@ from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
 
-MEMORY_TARGET = 2 << 30
-
 
 def discover() -> dict[str, Figure]:
     files = sorted(Path(__file__).parent.glob("*.py"))
@@ -42,7 +40,7 @@ def report(figure: Figure, samples: list[Sample], b: float) -> bool:
     seconds = statistics.median(sample.seconds for sample in samples)
     ratio = statistics.median(sample.seconds / (sample.baseline_seconds or b) for sample in samples)
     peak = max(sample.peak_bytes for sample in samples)
-    misses = ["time"] * (ratio > figure.target) + ["memory"] * (peak >= MEMORY_TARGET)
+    misses = ["time"] * (ratio > figure.target) + ["memory"] * (peak >= figure.memory_target)
     verdict = f"MISSED ({', '.join(misses)})" if misses else "met"
     print(
         f"{figure.name:16}{seconds:7.1f} s{ratio:7.2f} {figure.unit:5}{figure.target:6.2f} "
@@ -73,7 +71,7 @@ def main() -> int:
     if any(figure.unit == "B" for figure in chosen):
         b = measure_b(args.repeat)
         print(f"B = {b:.1f} s")
-    print(f"{'figure':16}{'wall':>9}{'ratio':>9}{'target':>14}{'peak':>12} (target: under 2 GiB)")
+    print(f"{'figure':16}{'wall':>9}{'ratio':>9}{'target':>14}{'peak':>12}")
     status = 0
     for figure in chosen:
         try:

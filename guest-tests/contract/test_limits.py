@@ -1,6 +1,5 @@
 """Locked memory, option memory and the size of one tracker: each limit, and the way back."""
 
-
 import pytest
 
 from zcbed.testing import PLAIN, Completion, ids, on

@@ -98,6 +98,7 @@ def test_output_files(rough):
     run = load_run(rough.out)
     assert run.machine.network == "virtio-net on bridged taps"
     written = {"results.json", "junit.xml", "results.ktap", *run.files}
+    written |= {"report.html", "summary.md", "nipa.json", "kcidb.json"}
     assert {file.name for file in rough.out.iterdir()} == {*written, "notes.txt"}
     assert (rough.out / "notes.txt").read_text() == "mine"
 

@@ -65,6 +65,20 @@ LEAK = Edit(
     _CONSUME,
     "\tif (!kmemdup(&errhdr, sizeof(errhdr), GFP_KERNEL))\n\t\tcopied = -ENOMEM;\n" + _CONSUME,
 )
+# 5% of what a 4 KiB TCP send costs in the send call, and in the ACK that completes it.
+_WASTE = '\tasm volatile(".rept {}; nop; .endr");\n'
+SLOW_SEND = Edit(
+    "net: dawdle in msg_zerocopy_alloc()",
+    "net/core/skbuff.c",
+    "\tuarg->bytelen = size;\n",
+    "\tuarg->bytelen = size;\n" + _WASTE.format(270),
+)
+SLOW_COMPLETION = Edit(
+    "net: dawdle in __msg_zerocopy_callback()",
+    "net/core/skbuff.c",
+    "\tis_zerocopy = uarg->zerocopy;\n",
+    "\tis_zerocopy = uarg->zerocopy;\n" + _WASTE.format(360),
+)
 COMMENT = Edit(
     "net: reword a comment",
     "net/core/datagram.c",

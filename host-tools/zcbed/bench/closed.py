@@ -41,7 +41,7 @@ class ClosedPath:
     """
 
     def __init__(self, guest: Guest, namespace: Namespace, name: str) -> None:
-        self._guest, self._namespace, self._name = guest, namespace, name
+        self._guest, self.namespace, self._name = guest, namespace, name
         self._device = Device(namespace, "lo" if name == "loopback" else "sink")
         self._ports = itertools.count(20000)
 
@@ -60,13 +60,13 @@ class ClosedPath:
     def connect(self, trial: Trial, case: Case, *, blocking: bool) -> Connection:
         domain, port = ADDRESS_FAMILIES[case.family], next(self._ports)
         kind = socket.SOCK_STREAM if case.protocol == "tcp" else socket.SOCK_DGRAM
-        sock = trial.keep(self._namespace.socket(domain, kind))
+        sock = trial.keep(self.namespace.socket(domain, kind))
         sender = Sender(self._guest, trial.memory, sock, domain)
         sock.queue_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, _SOCKET_BUFFER)
         if case.protocol == "tcp":
             sock.queue_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._name == "loopback":
-            far = trial.keep(self._namespace.socket(domain, kind))
+            far = trial.keep(self.namespace.socket(domain, kind))
             far.queue_option(socket.SOL_SOCKET, SO_RCVBUFFORCE, _SOCKET_BUFFER)
             far.queue_deadline()
             far.queue_bind(address := inet_address(LOCALHOST.address(case.family), port))
@@ -80,7 +80,7 @@ class ClosedPath:
             sock.queue_connect(inet_address(PEER.address(case.family), port))
             return Connection(sender)
         self._establish(sock, inet_address(PEER.address(case.family), port))
-        injector = trial.keep(self._namespace.socket(domain, socket.SOCK_RAW, socket.IPPROTO_RAW))
+        injector = trial.keep(self.namespace.socket(domain, socket.SOCK_RAW, socket.IPPROTO_RAW))
         injector.queue_connect(inet_address(SENDER.address(case.family), 0))
         return Connection(sender, ack=_ack(injector, case, port))
 
@@ -95,8 +95,8 @@ class ClosedPath:
 
     def _configure(self) -> None:
         for key, value in _SYSCTLS.items():
-            self._namespace.set_sysctl(f"net.ipv4.{key}", value)
-        self._namespace.set_sysctl("net.ipv6.conf.default.addr_gen_mode", 1)
+            self.namespace.set_sysctl(f"net.ipv4.{key}", value)
+        self.namespace.set_sysctl("net.ipv6.conf.default.addr_gen_mode", 1)
         lines = ["link set lo up", "link add sink mtu 65535 type dummy", "link set sink up"]
         for family, flags in (("ipv4", ""), ("ipv6", " nodad")):
             lines.append(f"address add {getattr(SENDER, family)} dev sink{flags}")
@@ -105,7 +105,7 @@ class ClosedPath:
         if self._name == "ipsec":
             lines.append(f"xfrm state add {_ESP} spi 256 {_TEST_KEY}")
             lines.append(f"xfrm policy add src {SENDER.ipv4} dst {PEER.ipv4} dir out tmpl {_ESP}")
-        self._namespace.configure(f"ip {line}" for line in lines)
+        self.namespace.configure(f"ip {line}" for line in lines)
         if offload := {"no-sg": "sg", "no-csum": "tx"}.get(self._name):
             self._device.set_offloads(**{offload: False})
 

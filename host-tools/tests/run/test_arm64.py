@@ -1,0 +1,60 @@
+"""arm64 kernels."""
+
+import gzip
+import struct
+from pathlib import Path
+
+import pytest
+from commands import refusal, zcbed
+
+from zcbed.errors import ZcbedError
+from zcbed.kernel.prebuilt import load_kernel
+from zcbed.report.runset import load_run
+
+IMAGE = bytes(0x38) + b"ARM\x64" + b"Linux version 6.12.7-mine (a@b) (gcc 12) #1 SMP\n\0"
+PACKED = gzip.compress(IMAGE)
+FORMS = {
+    "bare": IMAGE,
+    "gzip": PACKED,
+    "efi": b"MZ\0\0zimg" + struct.pack("<II", 16, len(PACKED)) + PACKED + b"the decompressor",
+}
+CORE = "virtio virtio-no-sg virtio-no-csum virtio-no-offload ipsec-transport ipsec-tunnel veth"
+PAGE_TEST = "def test_page_size(path):\n    assert path.guest.page_size == {}\n"
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_image_is_read(form):
+    Path("vmlinuz").write_bytes(FORMS[form])
+    kernel = load_kernel(Path("vmlinuz"))
+    assert (kernel.arch, kernel.release, kernel.version) == ("aarch64", "6.12.7-mine", (6, 12, 7))
+    Path("vmlinuz").write_bytes(FORMS[form][:-30].removesuffix(PACKED[-9:])[:62])
+    with pytest.raises(ZcbedError, match="truncated"):
+        load_kernel(Path("vmlinuz"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--arch", "arm46"], "did you mean 'arm64'"),
+        (["--arch", "arm64-64k"], "Debian has no kernel with 64K pages"),
+        (["--arch", "x86_64", "--kernel", "Image"], "is a kernel for aarch64"),
+        (["--arch", "ARM64-64K", "--kernel", "Image"], "not built with CONFIG_ARM64_64K_PAGES"),
+    ],
+)
+def test_wrong_architecture(words, message):
+    Path("Image").write_bytes(IMAGE)
+    assert message in refusal("build", *words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spec", "arch", "page_size"),
+    [("debian:6.12", "arm64", 4096), ("debian-source:6.12", "arm64-64k", 65536)],
+)
+def test_core_suite(spec, arch, page_size):
+    Path("test_mine.py").write_text(PAGE_TEST.format(page_size))
+    topologies = (f"--topology={name}" for name in (*CORE.split(), "loopback"))
+    tests = ("test_mine.py", "paths", "capture/test_tcpdump.py")
+    done = zcbed("run", "--kernel", spec, "--arch", arch, *topologies, "--out", "out", *tests)
+    run = load_run(Path("out"))
+    assert (done.returncode, run.kernel.arch, set(run.counts())) == (0, "aarch64", {"pass"})
