@@ -3,10 +3,12 @@
 import socket
 import struct
 
+import pytest
+
 from zcbed.interfaces.congestion import no_room
 from zcbed.interfaces.memlock import locked_pages, pages_charged_for
 from zcbed.interfaces.mixing import corked
-from zcbed.interfaces.uring import OPERATIONS, Ring
+from zcbed.interfaces.uring import IOSQE_IO_LINK, OPERATIONS, POLL_FIRST, Ring
 from zcbed.testing import on
 
 UDP_NO_CHECK6_TX, UDP_NO_CHECK6_RX = 101, 102
@@ -245,3 +247,22 @@ def test_uring_sends_outlive_their_task(trial, flow, guest):
         assert locked_pages(guest, uid, guess=3) >= 3
     assert flow.received() == b"".join(flow.sent)
     guest.patience.until(lambda: not locked_pages(guest, uid), "a dead task's pages stay charged")
+
+
+@on("virtio", family="ipv4")
+@pytest.mark.parametrize("waiting", ["linked", "polling"])
+def test_uring_more_requests_than_its_caches_hold(flow, ring, operation, waiting):
+    """With hundreds of requests alive at once, each is notified once, and only after its packet."""
+    count, pool = 160, flow.buffer(160 * 16)  # A ring's caches keep 128 objects.
+    if operation == "fixed":
+        ring.register(pool)
+    with flow.path.held():
+        for index in range(count):
+            link = IOSQE_IO_LINK * (waiting == "linked" and index < count - 1)
+            ioprio = POLL_FIRST * (waiting == "polling")
+            ring.prepare(flow, pool[16 * index :][:16], operation, flags=link, ioprio=ioprio)
+        ring.submit()
+        assert ring.results(*ring.ledger.requests.values()) == [16] * count
+        assert ring.notified_so_far() == []
+    ring.finish()
+    assert sorted(flow.received()) == sorted(pool.data)

@@ -36,6 +36,11 @@ def find_tool(name: str) -> Path:
     return Path(found).absolute()
 
 
+def dying_with_parent() -> list[str]:
+    """A prefix that has the kernel end a command with its caller, even after SIGKILL."""
+    return [str(find_tool("setpriv")), "--pdeathsig", "KILL"]
+
+
 def run_tool(
     argv: Sequence[str | Path],
     *,

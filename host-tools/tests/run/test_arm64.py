@@ -27,7 +27,7 @@ def test_each_form_of_image_is_read(form):
     Path("vmlinuz").write_bytes(FORMS[form])
     kernel = load_kernel(Path("vmlinuz"))
     assert (kernel.arch, kernel.release, kernel.version) == ("aarch64", "6.12.7-mine", (6, 12, 7))
-    Path("vmlinuz").write_bytes(FORMS[form][:-30].removesuffix(PACKED[-9:])[:62])
+    Path("vmlinuz").write_bytes(FORMS[form][:62])
     with pytest.raises(ZcbedError, match="truncated"):
         load_kernel(Path("vmlinuz"))
 

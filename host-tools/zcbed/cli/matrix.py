@@ -14,6 +14,7 @@ from zcbed.matrix.farm import Farm
 from zcbed.matrix.file import load_matrix
 from zcbed.matrix.plan import matrix_id, parse_shard, plan_cells, shard_of
 from zcbed.options import declare_accel_option
+from zcbed.plugin.session import JOBS_LIMIT
 from zcbed.report.directory import (
     claim_directory,
     make_directory,
@@ -24,7 +25,7 @@ from zcbed.report.runset import MatrixInfo, RunSet, load_runs
 from zcbed.report.text import aligned, printable
 from zcbed.report.verdict import Verdict, pair_names
 
-_JOBS_LIMIT, _DEFAULT_JOBS_LIMIT = 256, 8
+_DEFAULT_JOBS_LIMIT = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,8 +82,8 @@ def _jobs(args: argparse.Namespace) -> int:
     if args.jobs is None:
         return 0 if args.worker else min(len(os.sched_getaffinity(0)), _DEFAULT_JOBS_LIMIT)
     least = 0 if args.worker else 1
-    if not least <= args.jobs <= _JOBS_LIMIT:
-        raise ZcbedError(f"--jobs must be from {least} to {_JOBS_LIMIT}, not {args.jobs}")
+    if not least <= args.jobs <= JOBS_LIMIT:
+        raise ZcbedError(f"--jobs must be from {least} to {JOBS_LIMIT}, not {args.jobs}")
     return int(args.jobs)
 
 

@@ -1,7 +1,9 @@
 """Boot a kernel and test it against the zerocopy contract."""
 
 import argparse
+import os
 
+from zcbed.errors import ZcbedError
 from zcbed.net.topology import load_topologies
 from zcbed.options import (
     SuiteOptions,
@@ -10,7 +12,7 @@ from zcbed.options import (
     declare_suite_options,
 )
 from zcbed.plugin.selection import full_id
-from zcbed.plugin.session import collect_tests, run_tests
+from zcbed.plugin.session import JOBS_LIMIT, collect_tests, parallel, run_tests
 
 INTERMIXED = True
 
@@ -21,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     declare_suite_options(parser.add_argument, "--strict")
     parser.add_argument("-k", dest="keyword", metavar="EXPR", help="select tests, as pytest does")
     parser.add_argument("-x", dest="stop", action="store_true", help="stop at the first failure")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="guests at once (default: 2 for the whole suite, else 1)",
+    )
     parser.add_argument("-v", dest="verbose", action="store_true", help="name each test")
     parser.add_argument("--list", action="store_true", help="list the tests and boot nothing")
     parser.add_argument(
@@ -35,4 +43,17 @@ def execute(args: argparse.Namespace) -> int:
         print("\n".join(map(full_id, collect_tests(options, args.keyword, args.tests))))
         return 0
     flags = ["--tb=no", "-rN", "--no-header", "-v" if args.verbose else "-qq", *["-x"] * args.stop]
-    return run_tests(options, args.keyword, args.tests, flags)
+    jobs = _jobs(args, options)
+    if jobs > 1 and (args.jobs or options.known_faults):
+        collect_tests(options, args.keyword, args.tests)  # A worker could not refuse bad input.
+    return run_tests(options, args.keyword, args.tests, [*flags, *parallel(jobs)])
+
+
+def _jobs(args: argparse.Namespace, options: SuiteOptions) -> int:
+    """A second guest costs a boot, and a third would pass 2 GiB."""
+    if args.jobs is None:
+        whole_suite = not (args.tests or args.keyword or options.topologies or args.stop)
+        return min(len(os.sched_getaffinity(0)), 2) if whole_suite else 1
+    if not 1 <= args.jobs <= JOBS_LIMIT:
+        raise ZcbedError(f"--jobs must be from 1 to {JOBS_LIMIT}, not {args.jobs}")
+    return int(args.jobs)

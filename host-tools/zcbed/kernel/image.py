@@ -8,6 +8,7 @@ import subprocess
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from zcbed.errors import ZcbedError
 from zcbed.kernel.arch import ARM64, X86_64, Architecture
@@ -60,19 +61,25 @@ class Image:
         packed = memoryview(vmlinux)[start + len("IKCFG_ST") :]
         return zlib.decompressobj(_GZIP_WINDOW).decompress(packed).decode(errors="replace")
 
+    def _whole(self, decompressor: Any, payload: bytes) -> bytes:
+        content: bytes = decompressor.decompress(payload)
+        if not decompressor.eof:
+            raise ZcbedError(f"{self.path} is truncated or corrupt: its payload ends early")
+        return content
+
     def _decompress(self, payload: bytes) -> bytes:
         import zstandard  # Slow to import, and needed once per image.
 
         try:
             match payload[:2]:
                 case b"\x1f\x8b":
-                    return zlib.decompressobj(_GZIP_WINDOW).decompress(payload)
+                    return self._whole(zlib.decompressobj(_GZIP_WINDOW), payload)
                 case b"\xfd7" | b"\x5d\x00":
-                    return lzma.LZMADecompressor().decompress(payload)
+                    return self._whole(lzma.LZMADecompressor(), payload)
                 case b"BZ":
-                    return bz2.BZ2Decompressor().decompress(payload)
+                    return self._whole(bz2.BZ2Decompressor(), payload)
                 case b"\x28\xb5":
-                    return zstandard.ZstdDecompressor().decompressobj().decompress(payload)
+                    return self._whole(zstandard.ZstdDecompressor().decompressobj(), payload)
                 case b"\x02\x21" | b"\x89L":
                     tool = find_tool("lz4" if payload[0] == 2 else "lzop")
                     # kbuild appends the uncompressed size, which these tools take for garbage.

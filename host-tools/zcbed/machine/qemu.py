@@ -13,7 +13,7 @@ from qemu.qmp import QMPError
 from qemu.qmp.legacy import QEMUMonitorProtocol
 
 from zcbed.errors import ZcbedError
-from zcbed.tools import find_tool
+from zcbed.tools import dying_with_parent
 
 _MONITOR_DEADLINE = 30.0
 _CONSOLE_LIMIT = 16 << 20
@@ -25,7 +25,7 @@ def _tied_to_this_thread() -> list[str]:
     The shell covers a caller that dies before setpriv has asked for that.
     """
     if_still_ours = ["/bin/sh", "-c", '[ "$PPID" = "$0" ] && exec "$@"', str(os.getpid())]
-    return [str(find_tool("setpriv")), "--pdeathsig", "KILL", *if_still_ours]
+    return [*dying_with_parent(), *if_still_ours]
 
 
 class Qemu:

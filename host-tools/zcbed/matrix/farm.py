@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import shlex
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,8 +14,7 @@ from zcbed.kernel.model import Kernel, Progress
 from zcbed.kernel.record import save_kernel
 from zcbed.matrix.batch import Batch, CellReport
 from zcbed.matrix.shipping import ship
-from zcbed.plugin.session import ignore_users_plugins
-from zcbed.verdict.suite import dying_with_parent
+from zcbed.plugin.session import hurry_workers, ignore_users_plugins, local_worker
 
 Places = Mapping[str, str]
 """Where a worker has each kernel."""
@@ -39,8 +36,7 @@ class Farm:
 
     def muster(self, kernels: Mapping[str, Kernel]) -> int:
         """See that each worker that answers has these kernels, and return how many do."""
-        local = f"popen//python={shlex.join([*dying_with_parent(), sys.executable, '-P'])}"
-        self._workers = [(local, dict(self._describe_locally(kernels)))] * self._jobs
+        self._workers = [(local_worker(), dict(self._describe_locally(kernels)))] * self._jobs
         for typed in list(self._remotes):
             try:
                 places = ship(remote_spec(typed), kernels, self._progress)
@@ -128,6 +124,4 @@ class _Controller:
 
     def _stop(self, cause: BaseException) -> None:
         self.stopped_by = cause
-        session: Any = self._config.pluginmanager.get_plugin("dsession")
-        if session.nodemanager:
-            session.nodemanager.EXIT_TIMEOUT = 0.5  # A worker would first finish its batch.
+        hurry_workers(self._config)

@@ -10,6 +10,7 @@ from zcbed.plugin.leaks import Leaks
 from zcbed.plugin.recorder import RECORDER, Recorder
 from zcbed.plugin.selection import Selection
 from zcbed.plugin.testbed import TESTBED, Testbed
+from zcbed.plugin.workers import Workers
 
 _MARKERS = (
     "on(*topologies, protocol, family): the cells in which a test runs; see zcbed.testing.on",
@@ -33,5 +34,5 @@ def pytest_configure(config: pytest.Config) -> None:
     judge = Judge(testbed)
     watchers = (Leaks(testbed, judge), LineCoverage(testbed))
     recorder = config.stash[RECORDER] = Recorder(testbed)
-    for part in (fixtures, Selection(testbed), judge, recorder, *watchers):
+    for part in (fixtures, Selection(testbed), judge, recorder, Workers(testbed), *watchers):
         config.pluginmanager.register(part)

@@ -132,7 +132,7 @@ class Judge:
             try:
                 if trial:
                     trial.finish(audit=False)
-                if not skipped:
+                if not (skipped or self._is_known_fault(result, error)):
                     lab.discard_path()
             except _GUEST_TROUBLE:
                 sound = False
@@ -147,6 +147,11 @@ class Judge:
                 item.session.shouldstop = f"{_LOST_GUEST_LIMIT} guests were lost"
         if bug and bug is not error:
             raise bug from error
+
+    def _is_known_fault(self, result: Result, error: BaseException) -> bool:
+        """The test was written for that failure, and leaves its path as fit as a pass would."""
+        failure = result.model_copy(update={"message": str(error)})
+        return bool(self._testbed.known_faults.excuse(self._testbed.kernel.version, failure))
 
     def _save_pcap(self, result: Result) -> None:
         out, wire = self._testbed.options.out, self._testbed.lab.wire

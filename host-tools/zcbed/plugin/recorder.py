@@ -1,7 +1,7 @@
 """Collect the results of a run, write its files, and set its exit status."""
 
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -20,6 +20,8 @@ class Recorder:
         self._testbed = testbed
         self._started = datetime.now(UTC)
         self._results: list[Result] = []
+        self._collected: dict[str, int] = {}
+        self._places: dict[str, int] = {}
         self._machine: MachineInfo | None = None
         self._notes: dict[str, None] = {}
         self._files: dict[str, None] = {}
@@ -62,9 +64,20 @@ class Recorder:
             report.__dict__["zcbed_lab"] = (lab.accel, lab.network, lab.notes, logs)
         return report
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        """So that the order of the results does not depend on which worker was faster."""
+        self._collected = {nodeid: index for index, nodeid in enumerate(ids)}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if reason := getattr(node, "workeroutput", {}).get("shouldstop"):
+            self._notes[reason] = None
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if fields := getattr(report, "zcbed_result", None):
             self._results.append(Result.model_validate(fields))
+            self._places[fields["id"]] = self._collected.get(report.nodeid, 0)
             self._files |= dict.fromkeys(filter(None, [fields["pcap"]]))
         if self._machine and (lab := getattr(report, "zcbed_lab", None)):
             self._machine.accel, self._machine.network, notes, logs = lab
@@ -94,7 +107,7 @@ class Recorder:
                 terminal.write_line(line)
 
     def pytest_unconfigure(self) -> None:
-        if self._testbed.refusal:
+        if self._testbed.refusal and not self._testbed.worker:
             print(f"zcbed: {printable(str(self._testbed.refusal))}", file=sys.stderr)
 
     def _conclude(self, session: pytest.Session) -> None:
@@ -137,7 +150,7 @@ class Recorder:
             selected=session.testscollected,
             notes=notes,
             files=list(self._files),
-            tests=self._results,
+            tests=sorted(self._results, key=lambda result: self._places[result.id]),
         )
 
 

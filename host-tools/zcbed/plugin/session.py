@@ -2,9 +2,11 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -13,7 +15,9 @@ from zcbed.options import SuiteOptions
 from zcbed.plugin.testbed import TESTBED
 from zcbed.report.text import printable
 from zcbed.resources import cached, data_path
+from zcbed.tools import dying_with_parent
 
+JOBS_LIMIT = 256
 SILENT = ("-p", "no:terminal")
 
 
@@ -34,6 +38,24 @@ def collect_tests(
     return _session(options, keyword, tests, (*SILENT, "--collect-only"), ())[1]
 
 
+def parallel(jobs: int) -> list[str]:
+    """The flags for so many guests at once. Each worker gets a stretch of the sorted tests."""
+    workers = ["--dist=worksteal", "--max-worker-restart=0", f"--tx={jobs}*{local_worker()}"]
+    return ["-p", "xdist.plugin", *workers] if jobs > 1 else []
+
+
+def local_worker() -> str:
+    """As xdist's --tx takes it."""
+    return f"popen//python={shlex.join([*dying_with_parent(), sys.executable, '-P'])}"
+
+
+def hurry_workers(config: pytest.Config) -> None:
+    """After an interruption, xdist would give its workers ten seconds to finish."""
+    session: Any = config.pluginmanager.get_plugin("dsession")
+    if session and session.nodemanager:
+        session.nodemanager.EXIT_TIMEOUT = 0.5
+
+
 def ignore_users_plugins() -> None:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
@@ -49,7 +71,7 @@ def _session(
 ) -> tuple[int, list[pytest.Item]]:
     words = [
         *("-p", "zcbed.plugin", "-W", "ignore::pytest.PytestAssertRewriteWarning"),
-        *("-p", "no:cacheprovider", "-c", os.devnull),
+        *("-p", __name__, "-p", "no:cacheprovider", "-c", os.devnull),
         *(f"--rootdir={data_path('')}", f"--confcutdir={data_path('')}"),
         *_joined(options.arguments()),
         *flags,
@@ -66,21 +88,21 @@ def _session(
     return status, front.items
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    """Rewriting asserts is half of a collection, and pytest may not cache it beside a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "pycache_prefix", str(_scratch("bytecode")))
+        patch.setattr(sys, "dont_write_bytecode", False)
+        return (yield)
+
+
 class _Front:
     """Keeps as one message what pytest would say with a traceback, or hide for `--tb=no`."""
 
     def __init__(self) -> None:
         self.problem: str | None = None
         self.items: list[pytest.Item] = []
-        self._bytecode = _scratch("bytecode")
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collection(self) -> Generator[None, object, object]:
-        """Rewriting asserts is half of a collection, and pytest may not cache it beside a test."""
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sys, "pycache_prefix", str(self._bytecode))
-            patch.setattr(sys, "dont_write_bytecode", False)
-            return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and not self.problem:
@@ -94,8 +116,9 @@ class _Front:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
             ran = yield
-        except KeyboardInterrupt:  # pytest stops a session with one, too.
-            if not session.shouldstop:
+        except KeyboardInterrupt as stop:  # pytest stops a session with one, too.
+            hurry_workers(session.config)
+            if not session.shouldstop and type(stop) is KeyboardInterrupt:
                 self.problem = self.problem or "interrupted"
             return True
         self.items = session.items

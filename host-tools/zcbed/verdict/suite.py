@@ -14,7 +14,7 @@ from zcbed.report.comparison import Comparison, compare_runs
 from zcbed.report.directory import make_directory, remove_earlier_run
 from zcbed.report.model import RESULTS_FILE, Run
 from zcbed.report.runset import load_run
-from zcbed.tools import find_tool
+from zcbed.tools import dying_with_parent
 
 _PROGRESS_LINE = re.compile(r"[.FEsx]+ *\[ *\d+%\]")
 
@@ -107,10 +107,6 @@ class Suite:
 def python_command(module: str, *arguments: str) -> list[str]:
     """A command that runs one of our modules, and ends with its parent however that ends."""
     return [*dying_with_parent(), sys.executable, "-P", "-m", module, *arguments]
-
-
-def dying_with_parent() -> list[str]:
-    return [str(find_tool("setpriv")), "--pdeathsig", "KILL"]
 
 
 def _refusal(output: str) -> ZcbedError:
