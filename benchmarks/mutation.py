@@ -27,42 +27,25 @@ FAULTS = data_path("vm/patches/faults")
 KERNEL = KernelRequest("debian-source:6.12", (str(FAULTS / "0001-seeded-faults.patch"),))
 NONE = "none"
 
-# A run stops at its first failure, so the likeliest directories go first. All get their turn.
-_FIRST_BY_AREA = {
-    **dict.fromkeys(("vhost", "tun", "tap"), ("vhost",)),
-    **dict.fromkeys(("io_uring", "rds", "vsock", "packet"), ("interfaces",)),
-    "virtio-net": ("device",),
-}
-_FIRST_OTHERWISE = ("contract",)
-
 
 @dataclass(frozen=True)
 class Fault:
     name: str
-    area: str
     origin: str
+    likely: str | None
 
 
 def load_faults() -> dict[str, Fault]:
     entries = tomllib.loads((FAULTS / "faults.toml").read_text())["fault"]
     return {
-        entry["name"]: Fault(entry["name"], entry["area"], entry["origin"]) for entry in entries
+        entry["name"]: Fault(entry["name"], entry["origin"], entry.get("likely"))
+        for entry in entries
     }
 
 
-def stages(fault: Fault) -> list[tuple[str, ...]]:
-    """The whole default suite, in parts."""
-    root = data_path("guest-tests")
-    first = _FIRST_BY_AREA.get(fault.area, _FIRST_OTHERWISE)
-    rest = {file.relative_to(root).parts[0] for file in root.rglob("test_*.py")} - set(first)
-    return [tuple(str(root / name) for name in names) for names in (first, sorted(rest))]
-
-
-def first_failure(name: str, tests: tuple[str, ...], out: Path) -> Result | None:
+def first_failure(name: str, keyword: str | None, out: Path) -> Result | None:
     options = SuiteOptions(append=(f"zcbed_fault={name}",))
-    run = Suite(options, tests=tests, stop_at_failure=True).run(
-        Subject(KERNEL, out), lambda _: None
-    )
+    run = Suite(options, keyword, stop_at_failure=True).run(Subject(KERNEL, out), lambda _: None)
     failure = next((result for result in run.tests if result.outcome == "fail"), None)
     if failure and "zcbed_fault: unknown fault" in (failure.splat or ""):
         raise ZcbedError(f"the kernel does not know the fault '{name}'")
@@ -75,8 +58,8 @@ def first_failure(name: str, tests: tuple[str, ...], out: Path) -> Result | None
 def hunt(fault: Fault, out: Path) -> int:
     """Print one fault's fate, and return its exit status."""
     try:
-        for number, tests in enumerate(stages(fault), 1):
-            if failure := first_failure(fault.name, tests, out / f"{fault.name}-{number}"):
+        for keyword in dict.fromkeys([fault.likely, None]):
+            if failure := first_failure(fault.name, keyword, out / fault.name):
                 print(f"caught    {fault.name}\n          {failure.id}")
                 return 0
     except ZcbedError as error:
@@ -87,7 +70,7 @@ def hunt(fault: Fault, out: Path) -> int:
 
 
 def check_unfaulted(out: Path) -> int:
-    if failure := first_failure(NONE, (), out / NONE):
+    if failure := first_failure(NONE, None, out / NONE):
         print(f"FALSE ALARM with no fault selected\n          {failure.id}: {failure.message}")
         return 1
     print("passed    with no fault selected")

@@ -122,6 +122,20 @@ def test_huge_pages(flow, trial):
     assert flow.received() == b"".join(flow.sent)
 
 
+@on(
+    *("virtio-no-sg", "virtio-no-csum", "veth-gro", "tun", "ipsec-transport", "vxlan", "nfqueue"),
+    protocol="tcp",
+    family="ipv4",
+)
+def test_huge_fragment_survives_every_copy(flow, trial):
+    """One fragment of many pages is copied or cut exactly, though the copy needs more fragments."""
+    buffer = trial.huge_pages(1)[777:][: 20 * flow.segment_size()]
+    buffer.write(flow.memory.generate(len(buffer)))
+    flow.send(buffer)
+    assert ids(flow.completions()) == [0]
+    assert flow.received() == flow.sent[0]
+
+
 @on("veth", protocol="tcp")
 def test_big_tcp_packet_is_copied_whole(new_flow, trial):
     """A packet too large for MAX_SKB_FRAGS single pages is copied for a local receiver."""

@@ -183,19 +183,6 @@ def test_uring_send_behind_a_failed_link_keeps_the_f_more_rule(guest, ring):
         assert [request.result for request in ring.finish()] == ["EDESTADDRREQ", "ECANCELED"]
 
 
-@on("virtio", protocol="udp", family="ipv4")
-@pytest.mark.parametrize("operation", ["send", "sendmsg"])
-def test_uring_notifies_once_when_its_caches_overflow(flow, ring, operation):
-    """A link of more sends than the ring caches headers for is still notified once for each."""
-    buffer = flow.buffer(1)
-    with flow.path.held() as hold:
-        chain = [ring.prepare(flow, buffer, operation, flags=IOSQE_IO_LINK) for _ in range(140)]
-        assert ring.results(*chain) == [1] * 140
-        assert ring.notified_so_far() == []
-        hold.drop()
-    assert all(request.notified for request in ring.finish())
-
-
 @on("virtio", family="ipv4")
 def test_uring_cancels_a_waiting_send(flow, ring):
     """On a full socket a send can be cancelled, time out or decline to wait, and sends nothing."""

@@ -72,9 +72,26 @@ def test_software_checksum_copies(vhost, ring):
     assert vhost.backs_off(ring)
 
 
-@pytest.mark.parametrize("pieces", [1, 16])
-def test_segmentation_copies(vhost, ring, pieces):
+@pytest.mark.parametrize(
+    "route", [WIRE, routes.FLOOD, routes.MIRROR, routes.VETH, routes.NO_SG], ids=str
+)
+def test_frame_in_a_huge_page_is_copied_exactly(vhost, ring, trial, route):
+    """Guests mostly live in huge pages, where a copy needs more fragments than the frame had."""
+    ring.frame_memory = trial.huge_pages(1)
+    with vhost.hold() as hold:
+        sent = ring.send(Frame(30000, route), Frame(30000, route, cuts=fragments(2, 9000)))
+        vhost.await_held(hold, 2)
+        assert ring.outstanding() == (sent if route is WIRE else [])
+    ring.drain()
+    assert vhost.copied_bytes() == [30000] * 2
+
+
+@pytest.mark.parametrize(
+    ("pieces", "huge"), [(1, False), (16, False), (1, True)], ids=["1", "16", "huge-page"]
+)
+def test_segmentation_copies(vhost, ring, trial, pieces, huge):
     """Software GSO copies first, and cuts the segments from the copy's fragments."""
+    ring.frame_memory = trial.huge_pages(1) if huge else None
     cuts = fragments(pieces, 300, TCP_HEADERS)
     with vhost.hold() as hold:
         [sent] = ring.send(Frame(TCP_HEADERS + 9500, NO_TSO, tcp_offload(1000), "tcp4", cuts=cuts))

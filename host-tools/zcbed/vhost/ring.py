@@ -59,6 +59,8 @@ class Ring:
         """Whether vhost has signalled the call or the error eventfd."""
         self.abandoned = False
         """Whether the ring was taken from vhost, which then returns nothing more."""
+        self.frame_memory: Buffer | None = None
+        """Where the next frames go, if not into a new mapping of ordinary pages."""
         self._options = options
         self._memory = memory
         self._network = network
@@ -209,7 +211,7 @@ class Ring:
         return frame.header.pack(self._header_size)
 
     def _place(self, batch: list[Sent]) -> list[_Placed]:
-        """Write frames to one new mapping, with gaps so that no two pieces can be merged."""
+        """Write frames to one mapping, with gaps so that no two pieces can be merged."""
         content, spans = bytearray(), []
         for sent in batch:
             frame, skip = sent.frame, self._header_size
@@ -222,7 +224,11 @@ class Ring:
                 content += data[start:end] + bytes(_GAP)
             content += bytes(vring.DESCRIPTOR.size * (len(bounds) + 1) * frame.indirect)
             spans.append((slice(bounds[0].start, len(content)), bounds))
-        buffer = self._memory.buffer(bytes(content), process=self._process)
+        if buffer := self.frame_memory:
+            buffer.write(bytes(content))
+            self.frame_memory = buffer[len(content) + -len(content) % self._page_size :]
+        else:
+            buffer = self._memory.buffer(bytes(content), process=self._process)
         return [
             _Placed(sent, buffer[whole], [buffer[bound] for bound in bounds])
             for sent, (whole, bounds) in zip(batch, spans, strict=True)
