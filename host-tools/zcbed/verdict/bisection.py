@@ -21,8 +21,8 @@ from zcbed.report.comparison import Comparison, compare_runs, failed_to_boot
 from zcbed.report.comparison_text import conclusion
 from zcbed.report.model import Run
 from zcbed.report.text import printable
-from zcbed.tools import find_tool
-from zcbed.verdict.suite import Subject, Suite, dying_with_parent, python_command
+from zcbed.tools import dying_with_parent, find_tool
+from zcbed.verdict.suite import Subject, Suite, python_command
 
 # What `git bisect run` makes of an exit status.
 _GOOD, _BAD, _SKIP, _ABORT = 0, 1, 125, 255
