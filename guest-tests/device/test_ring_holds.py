@@ -42,6 +42,20 @@ def test_full_ring_loses_nothing(flow, trial):
     assert flow.received() == b".." + pool.data
 
 
+@on("virtio-plain-ring", "virtio-small-ring", protocol="udp", family="ipv4")
+@pytest.mark.parametrize("share", [0.3, 0.7, 1], ids=["few", "many", "most"])
+def test_full_ring_keeps_room_for_the_largest_packet(flow, share):
+    """However many descriptors its packets take, the queue stops before one fails to fit."""
+    fragments = int(share * flow.guest.max_skb_frags)
+    pieces, count = flow.memory.scattered(fragments, 1000 // fragments), 80
+    flow.path.held().release()
+    with flow.device_held():
+        flow.send_each([pieces] * count)
+        assert flow.completed_so_far() == []
+    assert ids(flow.completions()) == list(range(count))
+    assert flow.received() == b"".join(flow.sent)
+
+
 @on(*RINGS, protocol="udp", family="ipv6")
 def test_packet_with_every_fragment_fits(flow):
     """A packet with MAX_SKB_FRAGS fragments goes into the ring uncopied."""
