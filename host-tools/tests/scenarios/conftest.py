@@ -22,8 +22,3 @@ def new_lab():
 def lab(new_lab):
     with new_lab() as shared:
         yield shared
-
-
-@pytest.fixture(autouse=True)
-def _outside_the_checkout(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)

@@ -1,13 +1,10 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
+from fake_kernels import commit, git, source_files, write
 
 HELPERS = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "kernel")]
-sys.path += HELPERS
-
-from fake_kernels import commit, git, source_files, write  # noqa: E402
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ REVERTS = ("no-sg", "no-csum", "ipsec", "capture", "loopback")
 
 _TCP_REPAIR, _TCP_REPAIR_QUEUE, _TCP_QUEUE_SEQ = 19, 20, 21
 _TCP_REPAIR_OPTIONS, _TCP_REPAIR_WINDOW = 22, 29
-_RECEIVE_QUEUE, _SEND_QUEUE, _OPTION_MSS, _OPTION_WINDOW_SCALE = 1, 2, 2, 3
+_RECEIVE_QUEUE, _SEND_QUEUE, _OPTION_WINDOW_SCALE = 1, 2, 3
 _SEQUENCE, _WINDOW_SCALE, _WINDOW = 1000, 14, 0x4000
 _ETHERNET_MSS, _JUMBO_MSS, _SOCKET_BUFFER = 1440, 32000, 32 << 20
 _ROUTE = "initcwnd 4000 initrwnd 4000 rto_min 100s quickack 1"
@@ -119,15 +119,14 @@ class ClosedPath:
             _ETHERNET_MSS if self._name == "closed" else _JUMBO_MSS,
             _WINDOW << _WINDOW_SCALE,
         )
+        option(socket.TCP_MAXSEG, mss)
         option(_TCP_REPAIR, 1)
         for queue in (_RECEIVE_QUEUE, _SEND_QUEUE):
             option(_TCP_REPAIR_QUEUE, queue)
             option(_TCP_QUEUE_SEQ, _SEQUENCE)
         sock.queue_connect(peer)
         scales = _WINDOW_SCALE | _WINDOW_SCALE << 16
-        option(
-            _TCP_REPAIR_OPTIONS, struct.pack("4I", _OPTION_MSS, mss, _OPTION_WINDOW_SCALE, scales)
-        )
+        option(_TCP_REPAIR_OPTIONS, struct.pack("2I", _OPTION_WINDOW_SCALE, scales))
         option(_TCP_REPAIR_WINDOW, struct.pack("5I", _SEQUENCE, window, window, 65535, _SEQUENCE))
         option(_TCP_REPAIR, -1)
 

@@ -8,7 +8,7 @@ from zcbed.errors import ZcbedError
 
 DEFAULT_THRESHOLD = 3.0
 _PHASES = ("send", "peer", "read", "system")
-"""Each on its own: a few percent of the smallest would vanish in the sum."""
+"""Of a zerocopy row each on its own: a few percent of the smallest would vanish in the sum."""
 _ROWS_SHOWN = 12
 
 
@@ -79,7 +79,9 @@ def gate(baseline: Measurement, current: Measurement, threshold: float) -> Gate:
         if (after := rows.get(before.case)) is None:
             missing.append(before.case.name)
             continue
-        costs = ((phase, getattr(before, phase), getattr(after, phase)) for phase in _PHASES)
+        # How a large copy's cost divides depends on the page allocator's state.
+        gated = _PHASES if before.case.method == "zerocopy" else ("system",)
+        costs = ((phase, getattr(before, phase), getattr(after, phase)) for phase in gated)
         phases = [
             Shift(before.case.name, phase, old, new) for phase, old, new in costs if old and new
         ]

@@ -25,7 +25,6 @@ CYCLES_AND_CACHE_MISSES: Counters = (0, 0, 3)
 
 _SHAPES = {"copy": 0, "zerocopy": 0, "8 sends": 1, "8 iovecs": 2}
 _COSTS = struct.Struct("3I")
-_WARM_UP = 16
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,17 @@ class Connection:
     """Then the receiver has a thread of its own. Otherwise the loop never waits."""
 
 
-def batch_size(case: Case) -> int:
-    """A copy allocates pages only now and then, so single messages have no steady median."""
-    # And a batch of long ones would often hold a timer tick.
+def period(case: Case) -> int:
+    """Costs repeat after so many messages: a copy takes new pages every 32 KiB."""
     return max(case.interval, 8 if case.size <= 32 << 10 else 1)
 
 
 def message_count(case: Case) -> int:
-    least = (_WARM_UP + 120) // min(case.threads, 2)
-    return max(least + -least % batch_size(case), 7 * batch_size(case))
+    return _warm_up(case) + max(5 * period(case), 56)
+
+
+def _warm_up(case: Case) -> int:
+    return max(16, period(case))
 
 
 class _Loop:
@@ -99,12 +100,17 @@ def measure(
             completions += enter_notifications(end.sender, loop.sent, read)
 
     messages = sum(loop.count for loop in senders)
-    batches = [batch for loop in senders for batch in _batches(loop, batch_size(case))]
-    send, peer, read_cost = map(statistics.median, zip(*batches, strict=True))
-    sender = [batch[0] + batch[2] for batch in batches]
-    deciles = statistics.quantiles(sender, n=10, method="inclusive")
+    costs = [
+        cost
+        for loop in senders
+        for cost in list(_COSTS.iter_unpack(loop.costs.data))[_warm_up(case) :]
+    ]
+    send, peer, read_cost = (_typical(phase, period(case)) for phase in zip(*costs, strict=True))
+    own = [cost[0] + cost[2] for cost in costs]
+    sums = [sum(own[start : start + period(case)]) for start in range(0, len(own), period(case))]
+    deciles = statistics.quantiles(sums, n=10, method="inclusive")
     blocking, has_peer = ends[0].blocking, ends[0].ack or ends[0].receiver
-    system = statistics.median(map(sum, batches))
+    busy = sum(loop.busy for loop in loops) / messages
     cycles, cache_misses = (
         None if min(counts) < 0 else sum(counts) / messages
         for counts in zip(*(loop.counters for loop in loops), strict=True)
@@ -116,9 +122,9 @@ def measure(
         send=send,
         peer=peer if has_peer and not blocking else None,
         read=read_cost if case.method == "zerocopy" else None,
-        sender=statistics.median(sender),
-        system=sum(loop.busy for loop in loops) / messages if blocking else system,
-        spread=(deciles[-1] - deciles[0]) / statistics.median(sender),
+        sender=send + read_cost,
+        system=busy if blocking else send + peer + read_cost,
+        spread=(deciles[-1] - deciles[0]) / statistics.median(sums),
         zerocopy_share=sum(_length(c) for c in completions if not c.copied) / messages,
         ranges=dict(sorted(collections.Counter(map(_length, completions)).items())),
         context_switches=sum(loop.switches for loop in loops) / messages,
@@ -128,13 +134,19 @@ def measure(
     )
 
 
-def _batches(loop: _Loop, size: int) -> list[tuple[float, ...]]:
-    """For each batch after the warm-up, the mean cost of a message in each phase."""
-    costs = list(_COSTS.iter_unpack(loop.costs.data))
-    return [
-        tuple(sum(phase) / size for phase in zip(*costs[start : start + size], strict=True))
-        for start in range(max(_WARM_UP, size), len(costs), size)
-    ]
+def cheapest(rounds: Sequence[Row]) -> Row:
+    """An unlucky state of the allocators lasts for a whole round, and only ever adds."""
+    send = min(row.send for row in rounds)
+    peer, read = (min(getattr(row, phase) or 0 for row in rounds) for phase in ("peer", "read"))
+    costs = {"send": send, "peer": peer or None, "read": read or None}
+    share = min(row.zerocopy_share for row in rounds)
+    totals = {"sender": send + read, "system": send + peer + read, "zerocopy_share": share}
+    return min(rounds, key=lambda row: row.system).model_copy(update=costs | totals)
+
+
+def _typical(costs: Sequence[int], period: int) -> float:
+    """The median for each place in the period, and of those the mean."""
+    return statistics.fmean(statistics.median(costs[place::period]) for place in range(period))
 
 
 def _length(completion: Completion) -> int:
