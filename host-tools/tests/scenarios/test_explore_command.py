@@ -27,7 +27,11 @@ def test_a_sound_kernel_passes(capsys):
 @pytest.mark.slow
 def test_a_seeded_fault_shrinks_to_a_test_that_fails_again(capsys):
     faults = data_path("vm/patches/faults/0001-seeded-faults.patch")
-    kernel = ["--kernel=debian-source:6.12", f"--patch={faults}", "--append=zcbed_fault=@@FAULT@@"]
+    kernel = [
+        "--kernel=debian-source:6.12",
+        f"--patch={faults}",
+        "--append=zcbed_fault=udp-append-leaks-reference",
+    ]
     assert main(["explore", *kernel, "--topology=virtio", "--minutes=3", "--seed=1"]) == 1
     output = capsys.readouterr().out
     assert 1 <= output.count("walk.") <= 8

@@ -10,6 +10,8 @@ from zcbed.report.model import NO_TOPOLOGY, Outcome, Run
 from zcbed.report.runset import RunSet
 from zcbed.report.text import aligned, describe_counts, failures, printable
 
+_HEADING_LIMIT = 30
+
 Grid = dict[str, dict[str, collections.Counter[Outcome]]]
 
 
@@ -85,7 +87,11 @@ class Verdict:
                 details = failures(run)
             lines += [f"== {name}", *details] * bool(details)
         rows = [[name, *map(describe_counts, row.values())] for name, row in self.grid().items()]
-        lines += [*aligned([["topology", *self.results.runs], *rows]), ""]
+        headings = list(self.results.runs)
+        if len(headings) > 1 and max(map(len, headings)) > _HEADING_LIMIT:
+            lines += (f"[{number}] {name}" for number, name in enumerate(headings, 1))
+            headings = [f"[{number}]" for number, _ in enumerate(headings, 1)]
+        lines += [*aligned([["topology", *headings], *rows]), ""]
         lines += [*(f"note: {note}" for note in self.notes()), self.headline()]
         return printable("\n".join(lines))
 
