@@ -7,7 +7,8 @@ import pytest
 
 from zcbed.guest.injection import Injection
 from zcbed.net.capture import packet_socket
-from zcbed.testing import MSG_ZEROCOPY, ids, on
+from zcbed.testing import MSG_ZEROCOPY, Completion, ids, on
+from zcbed.zerocopy.abi import SO_TIMESTAMPING, SOF_TIMESTAMPING_SOFTWARE, SOF_TIMESTAMPING_TX_SCHED
 
 
 @on("virtio", "virtio-no-tso", "virtio-no-sg")
@@ -59,3 +60,35 @@ def test_capture_that_cannot_copy_gets_nothing(flow, trial, captures):
         assert ids(flow.completions()) == [0]
     assert flow.received() == flow.sent[0]
     assert [sock.receive() for sock in sockets] == [None] * captures
+
+
+@on("loopback", protocol="udp", family="ipv4")
+def test_copy_that_fails_half_way_harms_nothing(flow, trial):
+    """Whichever page of a capture's copy is missing, the packet arrives intact and completes."""
+    injection = trial.keep(Injection(trial.guest))
+    capture = trial.keep(packet_socket(trial.guest, flow.path.device))
+    for nth in itertools.count(1):
+        buffer = flow.shaped_buffer("many", count=13)
+        arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)
+        call, failed = injection.fail_nth(nth, "sendto", flow.socket.fd, *arguments)
+        if call.outcome() == "ok":
+            flow.record(call, [buffer], MSG_ZEROCOPY)
+            assert flow.received() == buffer.data
+        flow.completions()
+        if not failed:
+            break
+    sizes = [len(message.data) for message in iter(capture.receive, None)]
+    assert max(sizes) > len(buffer), "the capture saw no packet of several pages"
+
+
+@on("virtio", protocol="udp")
+def test_timestamp_that_cannot_copy_is_dropped(flow, trial):
+    """Without memory for the copy, no timestamp is queued with the user's pages in it."""
+    injection = trial.keep(Injection(trial.guest))
+    flags = SOF_TIMESTAMPING_SOFTWARE | SOF_TIMESTAMPING_TX_SCHED
+    flow.socket.set_option(socket.SOL_SOCKET, SO_TIMESTAMPING, flags)
+    with flow.path.held(), injection.no_atomic_pages():
+        flow.send(1000)
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+    assert flow.ledger.other_errors == []
+    assert flow.received() == flow.sent[0]

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from zcbed.guest.sockets import ControlMessage
+from zcbed.guest.sockets import ControlMessage, inet_address
 from zcbed.testing import PLAIN, Completion, ids, on
 from zcbed.zerocopy.abi import SO_NO_CHECK, UDP_SEGMENT
 
@@ -31,6 +31,23 @@ def test_datagram_is_shared_up_to_the_mtu(flow):
     full = FULL_FRAME[flow.family]
     for size in (1, 2, 255, full - 8, full - 1, full, full + 1, 3 * full, LARGEST[flow.family]):
         assert_shared(flow, flow.buffer(size), shared=size <= full)
+
+
+@on("loopback", protocol="udp")
+def test_jumbo_datagram_is_shared_until_it_is_delivered(new_flow, trial):
+    """Where the MTU allows it, an unsegmented datagram of many pages is not copied in the send."""
+    mtu = f"{trial.path.device.sysfs}/mtu"
+    trial.defer(trial.guest.write, mtu, trial.guest.read(mtu))
+    trial.guest.write(mtu, "65536")
+    flow = new_flow()
+    for size in (9000, 20_000, 60_000):
+        buffer, head = flow.buffer(size, offset=7), flow.copied_head()
+        with flow.path.held():
+            flow.send(buffer)
+            assert flow.completed_so_far() == []
+            new = buffer.rewrite()
+        assert flow.received() == flow.sent[-1][:head] + new[head:]
+        flow.completions()
 
 
 @on("virtio", "virtio-no-tso", protocol="udp")
@@ -100,3 +117,29 @@ def test_sendmmsg_counts_each_message(flow):
     flow.send_batch([flow.buffer(size) for size in (1000, 1, 500)])
     assert ids(flow.completions()) == [0, 1, 2]
     assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp")
+@pytest.mark.parametrize("looped", [True, False], ids=["looped", "not-looped"])
+def test_multicast_copies_only_for_a_local_member(flow, trial, looped):
+    """A multicast that loops back is copied for the local member, and leaves shared either way."""
+    path, port, head = flow.path, flow.path.new_port(), flow.copied_head()
+    if flow.family == "ipv4":
+        domain, group, anywhere = socket.AF_INET, "224.0.0.1", "0.0.0.0"
+        flow.socket.set_option(socket.IPPROTO_IP, socket.IP_MULTICAST_LOOP, looped)
+    else:
+        domain, group, anywhere = socket.AF_INET6, "ff02::1", "::"
+        flow.socket.set_option(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_LOOP, looped)
+        flow.socket.set_option(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_IF, path.device.index)
+    local, remote = (trial.keep(side.socket(domain)) for side in (path.sender, path.peer))
+    for member in (local, remote):
+        member.queue_bind(inet_address(anywhere, port))
+    buffer = flow.buffer(1000)
+    with path.held():
+        flow.send(buffer, address=inet_address(group, port))
+        assert flow.completed_so_far() == []
+        new = buffer.rewrite()
+    assert flow.completions() == [Completion(0, 0, copied=looped)]
+    assert remote.next_message().data == flow.sent[0][:head] + new[head:]
+    if looped:
+        assert local.next_message().data == flow.sent[0]

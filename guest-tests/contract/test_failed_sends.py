@@ -25,6 +25,11 @@ def running_off_its_page(flow):
     return flow.buffer(500, flow.guest.page_size - 500).overrun(500)
 
 
+def start_send(flow, buffer):
+    arguments = (flow.socket.fd, buffer.address, len(buffer), MSG_ZEROCOPY, None, 0)
+    return flow.guest.agent.start("sendto", *arguments)
+
+
 @on("virtio", "virtio-no-sg", protocol="tcp")
 def test_empty_send_uses_no_id(flow):
     """A send of no bytes uses no id and reports nothing."""
@@ -168,8 +173,7 @@ def test_blocking_send_is_one_id(flow):
     flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 32 << 10)
     buffer = flow.buffer(400_000)
     with flow.path.held():
-        arguments = (flow.socket.fd, buffer.address, len(buffer), MSG_ZEROCOPY, None, 0)
-        sending = flow.guest.agent.start("sendto", *arguments)
+        sending = start_send(flow, buffer)
         assert sending.blocks()
     assert sending.finish() == flow.record(sending, [buffer], MSG_ZEROCOPY) == len(buffer)
     assert flow.completions() == [Completion(0, 0, copied=False)]
@@ -182,8 +186,7 @@ def test_send_that_waits_is_overtaken_safely(flow):
     flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 32 << 10)
     buffer = flow.buffer(400_000)
     with flow.path.held():
-        arguments = (flow.socket.fd, buffer.address, len(buffer), MSG_ZEROCOPY, None, 0)
-        sending = flow.guest.agent.start("sendto", *arguments)
+        sending = start_send(flow, buffer)
         assert sending.blocks()
         assert flow.try_send(1000, control=BAD_CONTROL) == "EINVAL"
     sending.finish()
@@ -191,6 +194,69 @@ def test_send_that_waits_is_overtaken_safely(flow):
     flow.wait_until_idle()
     flow.send(1000)
     assert ids(flow.completions()) == [0, 1]
+
+
+@on("virtio", protocol="tcp")
+def test_tracker_is_not_extended_past_a_waiting_send(flow):
+    """Once a waiting send has the next id, a later one does not join the packet before both."""
+    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 0)
+    # The large send cannot share the first one's tracker, and finds no room for a packet.
+    first = flow.memory.scattered(8, 100)
+    large, small = flow.buffer(512 << 10), flow.buffer(100)
+    flow.cork(True)
+    with flow.path.held():
+        flow.send(first)
+        waiting = start_send(flow, large)
+        assert waiting.blocks()
+        assert flow.try_send(small) == "EAGAIN", (
+            "a send joined a packet whose ids it does not follow"
+        )
+        flow.cork(False)
+        flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 8 << 20)
+    waiting.finish()
+    flow.record(waiting, [large], MSG_ZEROCOPY)
+    flow.send(small)
+    assert sorted(ids(flow.completions())) == [0, 1, 2]
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp")
+@pytest.mark.parametrize("ending", ["room", "shutdown"])
+def test_datagrams_that_wait_for_room_have_an_id_each(flow, trial, ending):
+    """Threads that wait at once are each charged, and use an id only if their datagram is sent."""
+    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 0)
+    buffers = [flow.buffer(b"w" * 1000) for _ in range(2)]
+    with flow.path.held():
+        while flow.try_send(b"w" * 1000) == "sent":
+            assert flow.ledger.next_id < 20, "the send buffer never fills"
+        waiting = []
+        for buffer in buffers:
+            waiting.append(start_send(flow, buffer))
+            assert waiting[-1].blocks()
+        trial.expect_locked(2 * (flow.ledger.next_id + len(waiting)))
+        if ending == "shutdown":
+            flow.guest.agent.call("shutdown", flow.socket.fd, socket.SHUT_WR)
+            assert [call.outcome() for call in waiting] == ["EPIPE"] * 2
+        assert flow.completed_so_far() == []
+    for call, buffer in zip(waiting, buffers, strict=True):
+        if ending == "room":
+            call.finish()
+            flow.record(call, [buffer], MSG_ZEROCOPY)
+    assert sorted(ids(flow.completions())) == list(range(len(flow.sent)))
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp")
+@pytest.mark.parametrize("segment", [0, 1000], ids=["fragmented", "segmented"])
+def test_fault_late_in_a_datagram_uses_no_id(flow, segment):
+    """A fault after several fragments or pages frees them all, and sends and reports nothing."""
+    flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, segment)
+    buffer = flow.buffer(10_000, -10_000 % flow.guest.page_size)
+    assert flow.try_send(buffer.overrun(1)) == "EFAULT"
+    assert flow.completed_so_far() == []
+    flow.send(buffer)
+    assert flow.completions() == [Completion(0, 0, copied=not segment)]
+    assert flow.received() == buffer.data
 
 
 @on("virtio", protocol="udp")

@@ -1,8 +1,11 @@
 """Locked memory, option memory and the size of one tracker: each limit, and the way back."""
 
+import socket
+
 import pytest
 
 from zcbed.testing import PLAIN, Completion, ids, on
+from zcbed.zerocopy.abi import SO_SNDBUFFORCE
 
 pytestmark = on("virtio")
 
@@ -40,6 +43,29 @@ def test_oversize_send_is_refused_whole(new_flow, trial):
     assert flow.socket.poll() == 0
     flow.send(page)
     assert flow.completions() == [Completion(0, 0, copied=False)]
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_large_send_is_charged_for_all_that_it_offers(flow, trial):
+    """A send is charged by its full length, even if it is cut short, and refunded as much."""
+    page, size = flow.guest.page_size, 5 << 20
+    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 16 << 10)
+    buffer = flow.memory.map(size)
+    with flow.path.held():
+        flow.guest.limit_locked_memory(size + page)
+        assert flow.try_send(buffer) == "ENOBUFS"
+        flow.guest.limit_locked_memory(size + 2 * page)
+        assert flow.send(buffer, partial=True) < size
+        trial.expect_locked(size // page + 2)
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_limit_beyond_32_bits_is_not_truncated(flow):
+    """A limit whose low 32 bits are zero, in bytes or in pages, is a large one."""
+    for limit in (1 << 32, flow.guest.page_size << 32):
+        flow.guest.limit_locked_memory(limit)
+        assert flow.try_send(1000) == "sent"
 
 
 def test_limit_spans_a_users_sockets_and_recovers(new_flow):
@@ -109,6 +135,20 @@ def test_who_is_exempt(new_flow, trial, who):
         guest.require("USER_NS")
         worker.call("unshare", CLONE_NEWUSER)
     assert flow.try_send(1000) == ("ENOBUFS" if who == "capable-in-own-namespace" else "sent")
+
+
+@on("virtio", family="ipv4")
+@pytest.mark.parametrize("mix", ["ec", "ce", "cec"])
+def test_exempt_send_is_neither_charged_nor_refunded(flow, trial, mix):
+    """Of the sends in one packet, those made with CAP_IPC_LOCK cost nothing and return nothing."""
+    trial.defer(flow.guest.set_lock_capability, False)
+    flow.cork(True)
+    for count, kind in enumerate(mix, 1):
+        flow.guest.set_lock_capability(kind == "e")
+        flow.send(100)
+        flow.guest.set_lock_capability(False)
+        trial.expect_locked(2 * mix[:count].count("c"))
+    flow.cork(False)
 
 
 @on("virtio", protocol="udp")

@@ -92,6 +92,44 @@ def test_adjacent_pieces_take_one_fragment(flow):
     assert flow.received() == buffer.data
 
 
+def test_pieces_of_different_pages_are_not_joined(flow):
+    """A piece that starts at the offset where the last one ended keeps to its own page."""
+    pieces = [flow.buffer(200, offset) for offset in range(0, 1000, 200)]
+    flow.send(pieces)
+    flow.cork(True)
+    flow.send_each([flow.buffer(200, offset) for offset in range(0, 1000, 200)])
+    flow.cork(False)
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio")
+def test_send_buffer_is_charged_for_every_page_touched(flow):
+    """A send counts against SO_SNDBUF with whole pages, so one that straddles two costs both."""
+    page, charges = flow.guest.page_size, []
+    for offset in (0, page - 1000, page - 999):
+        with flow.path.held():
+            flow.send(flow.buffer(1000, offset))
+            memory = flow.socket.memory()
+        charges.append(memory.wmem_queued if flow.protocol == "tcp" else memory.wmem_alloc)
+        flow.wait_until_idle()
+    assert charges[0] > page
+    assert charges == [charges[0], charges[0], charges[0] + page]
+
+
+@on("virtio", protocol="tcp")
+def test_tcp_shares_sends_of_every_size(flow):
+    """No send is too small to be shared, and a large one is shared to its last byte."""
+    page = flow.guest.page_size
+    shapes = [(1, 0), (2, page - 1), (63, 5), (255, 0), (page, 0), (page + 1, 1), (600_000, 9)]
+    buffers = [flow.buffer(size, offset) for size, offset in shapes]
+    with flow.path.held():
+        flow.send_each(buffers)
+        assert flow.completed_so_far() == []
+        new = b"".join(buffer.rewrite() for buffer in buffers)
+    assert flow.received() == new
+    assert not any(completion.copied for completion in flow.completions())
+
+
 @pytest.mark.parametrize("kind", ["read-only", "untouched", "shared"])
 def test_other_kinds_of_memory(flow, kind):
     """Read-only, never-written and shared memory is zerocopy too."""

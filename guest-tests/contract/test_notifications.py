@@ -7,13 +7,15 @@ import struct
 
 import pytest
 
-from zcbed.guest.sockets import ControlMessage, inet_address
+from zcbed.guest.arguments import Out, Pointer, Struct
+from zcbed.guest.sockets import MSGHDR, ControlMessage, inet_address, parse_control
 from zcbed.testing import PLAIN, Completion, Lane, ids, on
 from zcbed.zerocopy import abi
-from zcbed.zerocopy.ledger import ERROR_CHANNELS
+from zcbed.zerocopy.ledger import ERROR_CHANNELS, EXTENDED_ERROR
 from zcbed.zerocopy.sender import Sender
 
 TIMESTAMP = abi.SOF_TIMESTAMPING_SOFTWARE | abi.SOF_TIMESTAMPING_OPT_ID
+SOF_TIMESTAMPING_OPT_CMSG = 1 << 10
 FRAGMENTED = 3000
 
 
@@ -122,6 +124,41 @@ def test_reading_one_notification_leaves_no_error(flow):
     assert flow.socket.option(socket.SOL_SOCKET, socket.SO_ERROR) == 0
     assert flow.read_one() == Completion(0, 0, copied=False)
     assert flow.socket.poll() == 0
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_long_error_queue_loses_no_notification(flow, trial):
+    """Hundreds of notifications that cannot merge are all kept, in the order that they came."""
+    count = 600
+    trial.limit_option_memory(4 << 20)
+    flow.use_lane(Lane.BYPASS)
+    with flow.path.held() as hold:
+        hold.also_catch(b"H")
+        flow.send_each([flow.buffer(b"H" * 200), flow.buffer(b"." * 200)] * (count // 2))
+        flow.received(200 * count // 2)
+    flow.wait_until_idle()
+    assert ids(flow.completions()) == [*range(1, count, 2), *range(0, count, 2)]
+
+
+@on("virtio")
+def test_notification_carries_nothing_else(flow):
+    """A notification has no type, sender or offender, even if the socket asks for packet data."""
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, SOF_TIMESTAMPING_OPT_CMSG)
+    if flow.family == "ipv4":
+        domain, option = socket.AF_INET, (socket.IPPROTO_IP, socket.IP_RECVTOS)
+    else:
+        domain, option = socket.AF_INET6, (socket.IPPROTO_IPV6, socket.IPV6_RECVHOPLIMIT)
+    flow.socket.set_option(*option, 1)
+    flow.send(1000)
+    assert flow.socket.poll(0, flow.guest.patience.seconds) == select.POLLERR
+    name, control = Out(128), Out(256)
+    header = Struct(MSGHDR, Pointer(name), name.size, 0, 0, Pointer(control), control.size, 0)
+    flow.guest.agent.call("recvmsg", flow.socket.fd, header, socket.MSG_ERRQUEUE)
+    _, name_size, *_, control_size, _ = header.values
+    error = EXTENDED_ERROR.pack(0, abi.SO_EE_ORIGIN_ZEROCOPY, 0, 0, 0, 0)
+    report = ControlMessage(*ERROR_CHANNELS[domain], error + bytes(len(flow.own_address)))
+    assert (name_size, parse_control(control.data[:control_size])) == (0, [report])
+    flow.ledger.complete(report)
 
 
 @on("virtio", protocol="udp")

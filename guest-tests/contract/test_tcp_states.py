@@ -14,6 +14,7 @@ from zcbed.zerocopy.scripted import MSS
 pytestmark = on("virtio", protocol="tcp")
 
 CLIENT, SERVER, WITHOUT_COOKIE, ON_EVERY_LISTENER = 0x1, 0x2, 0x200, 0x400
+TCP_REPAIR, TCP_REPAIR_QUEUE, RECEIVE_QUEUE, SEND_QUEUE = 19, 20, 1, 2
 ENDINGS = {
     "reset": (lambda peer: peer.reset(), "ECONNRESET"),
     "disconnect": (lambda peer: peer.disconnect(), "ECONNRESET"),
@@ -150,6 +151,36 @@ def test_fast_open_that_takes_nothing_uses_no_id(trial, new_flow, sysctl, error)
     flow.connect()
     flow.send(1000)
     assert flow.completions() == [Completion(0, 0, copied=False)]
+
+
+def test_refused_fast_open_uses_no_id(trial, new_flow):
+    """A blocking send whose SYN is refused gives back the id that the SYN's data carried."""
+    flow = new_flow(connect=False)
+    flow.socket.set_option(socket.IPPROTO_TCP, TCP_FASTOPEN_NO_COOKIE, 1)
+    buffer, path = flow.buffer(500), flow.path
+    closed = inet_address(path.peer_station.address(flow.family), path.new_port())
+    flags = MSG_ZEROCOPY | socket.MSG_FASTOPEN
+    arguments = (flow.socket.fd, buffer.address, len(buffer), flags, closed, len(closed))
+    assert trial.guest.agent.submit("sendto", *arguments).outcome() == "ECONNREFUSED"
+    flow.wait_until_idle()
+    assert flow.completed_so_far() == []
+    flow.connect()
+    flow.send(1000)
+    assert flow.completions() == [Completion(0, 0, copied=False)]
+
+
+def test_sends_under_repair_keep_the_count(trial, cell):
+    """Under TCP_REPAIR a send into no queue uses no id, and one into either queue completes."""
+    peer = trial.scripted(cell.family)
+    peer.socket.set_option(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+    assert peer.try_send(MSS) == "EINVAL"
+    peer.socket.set_option(socket.IPPROTO_TCP, TCP_REPAIR_QUEUE, SEND_QUEUE)
+    peer.send(MSS)
+    peer.socket.set_option(socket.IPPROTO_TCP, TCP_REPAIR_QUEUE, RECEIVE_QUEUE)
+    peer.send(100)
+    peer.expect_completed(1)
+    peer.disconnect()
+    assert peer.completions() == [Completion(0, 0, copied=False)]
 
 
 @on("virtio-no-sg", protocol="tcp")
