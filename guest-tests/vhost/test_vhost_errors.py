@@ -105,6 +105,24 @@ def test_backend_that_is_down_drops(vhost, zerocopy):
         assert ring.send(Frame()) == vhost.arrived()
 
 
+@zerocopy_on
+@pytest.mark.parametrize("cause", ["header", "unmapped", "down"])
+def test_refused_frame_of_too_many_pieces_is_returned(vhost, guest, cause):
+    """A frame that the backend copies after all, and then drops, gives up its reference once."""
+    backend = vhost.new_backend() if cause == "down" else vhost.backend
+    ring = vhost.ring(backend)
+    ring.send(*[Frame(60, SECOND_SINK)] * 64)  # Credit, in case the copy counts as an error.
+    if cause == "down":
+        vhost.network.set_up(backend.device, False)
+    header = REFUSED[1].header if cause == "header" else Header()
+    flaw = Flaw.UNMAPPED if cause == "unmapped" else None
+    cuts = fragments(guest.max_skb_frags + 1, 10)
+    ring.send(Frame(header=header, cuts=cuts, flaw=flaw, lost=True))
+    assert ring.outstanding() == [], STALL
+    vhost.network.set_up(backend.device, True)
+    assert_balanced(vhost, ring)
+
+
 @on_and_off
 @pytest.mark.parametrize("sizes", [(60, 1400), (1400, 60)], ids=["short-first", "long-first"])
 def test_full_send_buffer_loses_nothing(vhost, ring, sizes):

@@ -8,7 +8,15 @@ from zcbed.guest.injection import Injection
 from zcbed.vhost import routes
 from zcbed.vhost.device import RESET_OWNER, SET_BACKEND, SET_OWNER, VhostDevice, for_queue
 from zcbed.vhost.routes import SINK
-from zcbed.vhost.testing import UNLIMITED, Frame, on_and_off, only, zerocopy_on
+from zcbed.vhost.testing import (
+    TCP_HEADERS,
+    UNLIMITED,
+    Frame,
+    on_and_off,
+    only,
+    tcp_offload,
+    zerocopy_on,
+)
 
 PROBE = Frame(300, SINK)
 
@@ -41,6 +49,16 @@ def test_frame_that_cannot_be_copied_is_dropped(vhost, ring, injection, route):
         ring.send(Frame(to=route, lost=True))
         assert ring.outstanding() == []
     assert not vhost.backs_off(ring)
+
+
+@zerocopy_on
+@only("tap")
+def test_frame_that_cannot_be_copied_is_not_segmented(vhost, ring, injection):
+    """Without memory for its copy, software GSO drops a frame and cuts no shared segments."""
+    vhost.network.build(routes.NO_TSO)
+    with vhost.hold() as hold, injection.no_atomic_pages():
+        ring.send(Frame(TCP_HEADERS + 2000, routes.NO_TSO, tcp_offload(1000), "tcp4", lost=True))
+        assert (ring.outstanding(), hold.packets()) == ([], 0)
 
 
 @zerocopy_on

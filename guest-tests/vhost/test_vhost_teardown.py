@@ -1,9 +1,11 @@
 """Taking the backend, the ring or the owner away while frames are out."""
 
+import struct
+
 import pytest
 
-from zcbed.vhost.device import SET_BACKEND, SET_OWNER, for_queue
-from zcbed.vhost.routes import SINK
+from zcbed.vhost.device import RX_QUEUE, SET_BACKEND, SET_OWNER, SET_VRING_ADDR, for_queue
+from zcbed.vhost.routes import SECOND_SINK, SINK
 from zcbed.vhost.testing import GOODCOPY_LEN, Frame, links, on_and_off, only, zerocopy_on
 
 PROBE = Frame(300, SINK)
@@ -84,6 +86,45 @@ def test_refused_requests_leave_shared_frames_alone(vhost, ring):
         device.waiting = None
         sent += ring.send(PROBE)
         assert ring.outstanding() == sent
+
+
+@zerocopy_on
+@only("tap")
+def test_receive_backend_leaves_shared_frames_alone(vhost, ring, trial):
+    """The receive queue's backend comes and goes without waiting for a sent frame, or ending it."""
+    device, area = ring.device, trial.memory.buffer(bytes(192)).address
+    device.control(SET_VRING_ADDR, struct.pack("II4Q", RX_QUEUE, 0, area, area + 64, area + 128, 0))
+    with vhost.hold(SINK):
+        sent = ring.send(PROBE)
+        for fd in (vhost.backend.fd, -1, vhost.backend.fd):
+            change = device.start(SET_BACKEND, for_queue(fd, RX_QUEUE))
+            assert not vhost.waits(change)
+            change.finish()
+            sent += ring.send(PROBE)
+            assert ring.outstanding() == sent
+        closing = ring.close()
+        assert vhost.waits(closing)
+    closing.finish()
+
+
+@zerocopy_on
+@only("tap")
+def test_devices_keep_their_frames_and_errors_apart(vhost):
+    """One device's held frames, errors and flush neither delay another nor make it copy."""
+    slow, fast = vhost.ring(size=8), vhost.ring(size=8)
+    fast.send(Frame(300, SECOND_SINK))
+    with vhost.hold(SINK):
+        held = slow.send(PROBE, PROBE)
+        assert vhost.shared(fast, [Frame()] * 2) == [0, 1]
+        held += slow.send(PROBE)
+        assert slow.outstanding() == held
+        fast.set_backend(vhost.new_backend()).finish()
+        flush = slow.set_memory_table()
+        assert vhost.waits(flush)
+        assert vhost.shared(fast, [Frame(300, SECOND_SINK)]) == [0]
+        fast.close().finish()
+        assert slow.outstanding() == held
+    flush.finish()
 
 
 @zerocopy_on
