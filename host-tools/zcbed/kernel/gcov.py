@@ -18,6 +18,9 @@ from zcbed.tools import run_tool
 LineHits = dict[str, dict[int, bool]]
 """By file and line number, whether the line ran. A line without code has no entry."""
 
+# gcc places its counters after these passes, which leave `return ERR_PTR(...)` without one.
+_FLAGS = "$(CFLAGS_GCOV) -fdisable-tree-early_optimizations"
+
 # Code that runs before or outside the kernel proper cannot count.
 _EXEMPT = ("arch/", "scripts/", "tools/", "usr/", "kernel/gcov/", "drivers/firmware/efi/libstub/")
 
@@ -50,7 +53,7 @@ def instrument(store: Store, tree: str, files: Collection[str], arch: Architectu
             if nearest := next((m for m in _makefiles(source) if (root / m).is_file()), None):
                 target = source.relative_to(PurePosixPath(nearest).parent).with_suffix(".o")
                 vetoed = f"$(filter n,$(GCOV_PROFILE_{target}) $(GCOV_PROFILE))"
-                extend(nearest, f"CFLAGS_{target} += $(if {vetoed},,$(CFLAGS_GCOV))")
+                extend(nearest, f"CFLAGS_{target} += $(if {vetoed},,{_FLAGS})")
         return editor.tree()
 
 
