@@ -49,15 +49,16 @@ def test_packet_that_cannot_be_copied_is_dropped(flow, trial):
     assert flow.received_so_far() == b""
 
 
-@on("virtio", protocol="udp")
+@on("bridge", protocol="udp")
 @pytest.mark.parametrize("captures", [1, 2])
 def test_capture_that_cannot_copy_gets_nothing(flow, trial, captures):
     """Without memory for the copy, a capture misses the packet, which still leaves intact."""
     injection = trial.keep(Injection(trial.guest))
     sockets = [trial.keep(packet_socket(trial.guest, flow.path.device)) for _ in range(captures)]
-    with injection.no_atomic_pages():
+    # The packet waits behind the capture, because the receiving NIC needs memory too.
+    with flow.path.held(device=flow.path.nic_device), injection.no_atomic_pages():
         flow.send(1000)
-        assert ids(flow.completions()) == [0]
+    assert flow.completions() == [Completion(0, 0, copied=False)]
     assert flow.received() == flow.sent[0]
     assert [sock.receive() for sock in sockets] == [None] * captures
 

@@ -1,14 +1,16 @@
 """A known fault excuses its own symptom, in its own tests, on its own kernels."""
 
+import re
 from pathlib import Path
 
 import pytest
-from commands import outcomes, refusal, results, zcbed
+from commands import CHECKOUT, outcomes, refusal, results, zcbed
 from fake_kernels import write
 
 from zcbed.errors import ZcbedError
-from zcbed.plugin.known_faults import KnownFaults
+from zcbed.plugin.known_faults import FaultFile, KnownFaults
 from zcbed.report.model import Result
+from zcbed.schema import load_toml
 
 FAULT = """\
 [[fault]]
@@ -152,3 +154,12 @@ def test_broken_file_says_where(text, message):
 def test_run_refuses_the_file(text, message):
     Path("faults.toml").write_text(text)
     assert message in refusal("run", "--known-faults", "faults.toml", "paths/test_copied_flag.py")
+
+
+def test_findings_describe_every_shipped_fault_and_name_a_test_of_it():
+    findings = (CHECKOUT / "docs/findings.md").read_text()
+    selectors = dict(re.findall(r"(?m)^\| `([\w-]+)` \|.* \| `(\w+)` \|$", findings))
+    files = (CHECKOUT / "guest-tests").rglob("known-faults.toml")
+    faults = [fault for file in files for fault in load_toml(file, FaultFile).fault]
+    assert sorted(selectors) == sorted(fault.name for fault in faults)
+    assert [f.name for f in faults if selectors[f.name] not in " ".join(f.tests)] == []
