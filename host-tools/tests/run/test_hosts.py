@@ -35,7 +35,10 @@ class WaitingRun:
         self._ready, ready = os.pipe()
         go, self._go = os.pipe()
         environment = {**os.environ, "READY": str(ready), "GO": str(go)}
-        self.process = start(*command, env=environment, pass_fds=[ready, go])
+        # A shell starts a background job, such as these tests may be, with SIGINT ignored.
+        self.process = start(
+            "env", "--default-signal=INT", *command, env=environment, pass_fds=[ready, go]
+        )
         os.close(ready)
         os.close(go)
 
