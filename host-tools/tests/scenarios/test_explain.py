@@ -88,7 +88,8 @@ def test_a_failure_on_ee_code_prints_a_command_that_explains_it(tmp_path, capsys
 def test_probes_and_witness_agree_on_every_topology(new_lab, spec):
     with new_lab(spec) as lab:
         surveys = list(take_surveys(lab, load_topologies(shipped_names()).values(), Selection()))
-    assert [s.topology for s in surveys if len(s.sends) < len(list(Selection().sends()))] == []
+    untraced = [s.topology for s in surveys if len(s.sends) < len(list(Selection().sends()))]
+    assert untraced == ["virtio-small-ring"] * (spec == "debian:5.10")  # It cannot resize a ring.
     doubtful = [
         (survey.topology, send)
         for survey in surveys

@@ -125,7 +125,10 @@ class Session:
     ) -> Row:
         # An emulated CPU may offer counters too, but they count nothing real.
         counters = CYCLES_AND_CACHE_MISSES if self.lab.accel == "kvm" else NO_COUNTERS
-        return measure(case, ends, counters, observer, counting_instructions=self._counting)
+        row = measure(case, ends, counters, observer, counting_instructions=self._counting)
+        # Another CPU's batches may refer to a page for as long as that CPU idles.
+        ends[0].sender.memory.release(audit=self.lab.spec.cpus == 1)
+        return row
 
     def _top_functions(self) -> Iterator[tuple[str, dict[str, float]]]:
         guest = self.lab.guest()
