@@ -36,6 +36,9 @@ _BOOT_ARGUMENTS = (
     # A busy host must not look like broken timer hardware.
     *("no_timer_check", "tsc=reliable", "nowatchdog=1"),
 )
+# QEMU's _PRT is a long AML loop, run for each PCI device that is enabled: half of a boot, and
+# with KASAN more than ACPI's timeout. The MP table routes interrupts as well.
+_PC_ARGUMENTS = ("acpi=noirq",)
 _KVM_DEADLINE = 20.0
 
 
@@ -143,7 +146,8 @@ class Boot:
 
 
 def boot_command(kernel: Kernel, spec: MachineSpec) -> list[str]:
-    return qemu_command(kernel, staged_root(kernel), [*_BOOT_ARGUMENTS, *spec.boot_arguments])
+    ours = (*_BOOT_ARGUMENTS, *_PC_ARGUMENTS * (kernel.architecture is X86_64))
+    return qemu_command(kernel, staged_root(kernel), [*ours, *spec.boot_arguments])
 
 
 def kvm_obstacle(arch: str) -> str | None:
