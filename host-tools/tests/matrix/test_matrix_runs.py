@@ -7,15 +7,18 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from commands import BIN, CHECKOUT, finish, start, zcbed
 
+from zcbed.kernel.apt import Archive
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
 from zcbed.report.runset import load_runs
-from zcbed.tools import find_tool
+from zcbed.resources import cached
+from zcbed.tools import run_tool
 
 # In `veth`, the first run to get here writes its process id to the pipe and waits.
 TEST = """
@@ -107,6 +110,17 @@ def test_an_interrupted_matrix_resumes_but_not_with_other_inputs(number):
     assert ran() == ["loopback", "veth"]
 
 
+def unpacked_sshd():
+    """Installing the package would start a server on this machine."""
+
+    def fetch(entry):
+        with tempfile.TemporaryDirectory(dir=entry) as state:
+            archive = Archive(Path(state), ["bookworm"], "amd64")
+            run_tool(["dpkg-deb", "-x", archive.download(archive.newest("openssh-server")), entry])
+
+    return cached("test-tools", "openssh-server", fetch) / "usr/sbin/sshd"
+
+
 @pytest.fixture
 def ssh_worker(tmp_path):
     """An sshd that ssh starts as its proxy, so that it listens on no port."""
@@ -116,9 +130,11 @@ def ssh_worker(tmp_path):
         f"HostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\nStrictModes no\n"
         f"SetEnv XDG_CACHE_HOME={tmp_path}/far\nPermitUserRC no\n"
     )
-    sshd = f"{find_tool('sshd')} -i -f {tmp_path}/sshd.conf"
-    if os.geteuid() == 0:  # Root's sshd wants /run/sshd, which must not outlive the test.
-        sshd = f"unshare --mount sh -c 'mount -t tmpfs run /run; mkdir /run/sshd; exec {sshd}'"
+    sshd = f"{unpacked_sshd()} -i -f {tmp_path}/sshd.conf"
+    if os.geteuid() == 0:  # Root's sshd wants a user and a directory, which only it gets to see.
+        Path("passwd").write_text("root:*:0:0::/:/bin/sh\nsshd:*:9:9::/:/bin/false\n")
+        mounts = f"mount --bind {tmp_path}/passwd /etc/passwd; mount -t tmpfs run /run"
+        sshd = f"unshare --mount sh -c '{mounts}; mkdir /run/sshd; exec {sshd}'"
     Path("known").write_text(f"far {Path('host.pub').read_text()}")
     Path("ssh.conf").write_text(
         f"User {getpass.getuser()}\nIdentityFile {tmp_path}/user\nBatchMode yes\n"
