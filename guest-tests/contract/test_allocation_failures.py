@@ -35,7 +35,7 @@ def test_failed_allocation_loses_and_doubles_nothing(new_flow, trial, situation)
         assert sorted(ids(flow.completions())) == list(range(len(flow.sent)))
         if not failed:
             # A corked send joins the tracker and the packet of the one before it.
-            assert nth > (1 if situation == "corked" else 2), "too few allocations could fail"
+            assert nth > 2 or situation == "corked", "it allocated no tracker and packet"
             break
 
 

@@ -28,8 +28,8 @@ def assert_shared(flow, buffer, shared, **options):
 @on("virtio", protocol="udp")
 def test_datagram_is_shared_up_to_the_mtu(flow):
     """A datagram that fits the MTU is zerocopy, and one byte more is copied into fragments."""
-    full = FULL_FRAME[flow.family]
-    for size in (1, 2, 255, full - 8, full - 1, full, full + 1, 3 * full, LARGEST[flow.family]):
+    least, full, largest = flow.path.least_shared, FULL_FRAME[flow.family], LARGEST[flow.family]
+    for size in (least, least + 1, 255, full - 8, full - 1, full, full + 1, 3 * full, largest):
         assert_shared(flow, flow.buffer(size), shared=size <= full)
 
 
@@ -55,6 +55,7 @@ def test_jumbo_datagram_is_shared_until_it_is_delivered(new_flow, trial):
 def test_segmented_datagram_is_shared(flow, size):
     """UDP_SEGMENT as a control message is zerocopy, and cuts at the requested size."""
     control = [ControlMessage(socket.IPPROTO_UDP, UDP_SEGMENT, struct.pack("H", 1000))]
+    size = 1000 + flow.path.least_shared if size == 1001 else size
     assert_shared(flow, flow.buffer(size, offset=7), shared=True, control=control)
     assert list(map(len, flow.arrived)) == [min(size - at, 1000) for at in range(0, size, 1000)]
 

@@ -210,7 +210,8 @@ def test_timestamp_is_not_merged_into(flow):
     flow.completions()
     flags = TIMESTAMP | abi.SOF_TIMESTAMPING_OPT_TSONLY | abi.SOF_TIMESTAMPING_TX_SCHED
     flow.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, flags)
-    send_and_settle(flow, 1, 1)
+    size = 1 if flow.protocol == "tcp" else flow.path.least_shared  # TCP's keys count bytes.
+    send_and_settle(flow, size, size)
     assert flow.completions() == [Completion(1, 1, copied=False), Completion(2, 2, copied=False)]
     assert [entry.data for entry in flow.ledger.other_errors] == [0, 1]
 

@@ -88,6 +88,11 @@ class Path:
     def readable_on_wire(self) -> bool:
         return self.wire is not None and not self.topology.file.encrypted
 
+    @property
+    def least_shared(self) -> int:
+        """The smallest payload that is always zerocopy: e1000 copies a frame to pad it to 60."""
+        return 18 if self.nic and self.guest.fabric.driver_feature == "E1000" else 1
+
     def new_port(self) -> int:
         return next(self._ports)
 
