@@ -7,9 +7,12 @@ from zcbed.guest.arguments import Out, Struct
 from zcbed.guest.sockets import ControlMessage
 from zcbed.zerocopy.flow import Flow
 from zcbed.zerocopy.ledger import Completion, describe_ids
+from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.sender import Sender
 
 _SLOTS = 64
+_BURST = 2000
+"""Each has a deadline of its own, which a debug kernel on a busy host can meet."""
 NOTIFICATION = struct.Struct("ii16s")
 
 
@@ -18,8 +21,13 @@ def flood(flow: Flow, count: int, size: int) -> list[Completion]:
 
     The peer's data is checked in the guest, and the notifications by the flow's ledger.
     """
-    patience = flow.guest.patience
     pool = flow.memory.map(_SLOTS * size)
+    bursts = (min(_BURST, count - done) for done in range(0, count, _BURST))
+    return [completion for burst in bursts for completion in _burst(flow, pool, burst, size)]
+
+
+def _burst(flow: Flow, pool: Buffer, count: int, size: int) -> list[Completion]:
+    patience = flow.guest.patience
     job = Struct(
         "PiiIIIIQQQ",
         *(pool.address, int(flow.socket.fd), int(flow.receiver.fd), size, count),
