@@ -62,14 +62,17 @@ def test_rds_survives_a_failed_allocation(trial, injection):
     for nth in itertools.count(1):
         header = rds.header([buffer], [cookie_message(nth)])
         call, failed = injection.fail_nth(nth, "sendmsg", rds.socket.fd, header, MSG_ZEROCOPY)
+        if call.outcome() == "ok":  # Also if the failure hit kmemleak, which has a reserve.
+            rds.ledger.pending[nth] = [buffer]
+            assert rds.received() == buffer.data
+            assert rds.cookies() == [nth]
+            buffer.restore()
+        else:
+            assert call.outcome() in ("ENOMEM", "EFAULT")
+            assert (rds.read_batches(), rds.receiver.receive()) == ([], None)
         if not failed:
             break
-        assert call.outcome() in ("ENOMEM", "EFAULT")
-        assert (rds.read_batches(), rds.receiver.receive()) == ([], None)
     assert (nth > 2, call.result()) == (True, len(buffer))
-    rds.ledger.pending[nth] = [buffer]
-    assert rds.received() == buffer.data
-    assert rds.cookies() == [nth]
 
 
 @on("virtio")

@@ -33,6 +33,7 @@ class Fault(Table):
     tests: Annotated[tuple[Text, ...], OneOrMany, Field(min_length=1)]
     symptom: Annotated[Text, AfterValidator(_checked_symptom)]
     reason: Text
+    checker: Text | None = None
 
     def concerns(self, version: Version, test_id: str) -> bool:
         named = any(_names(pattern, test_id) for pattern in self.tests)
@@ -76,7 +77,8 @@ class KnownFaults:
         return [
             f"the known fault '{fault.name}' no longer shows"
             for _, fault in self._faults
-            if {r.outcome for r in results if fault.concerns(version, r.id)} - {"skip"} == {"pass"}
+            if not fault.checker
+            and {r.outcome for r in results if fault.concerns(version, r.id)} - {"skip"} == {"pass"}
         ]
 
     def check_names(self, collected: Sequence[str], *, cells: bool) -> None:
