@@ -163,3 +163,10 @@ def test_findings_describe_every_shipped_fault_and_name_a_test_of_it():
     faults = [fault for file in files for fault in load_toml(file, FaultFile).fault]
     assert sorted(selectors) == sorted(fault.name for fault in faults)
     assert [f.name for f in faults if selectors[f.name] not in " ".join(f.tests)] == []
+
+
+@pytest.mark.parametrize(("more", "notes"), [("", 1), ('checker = "lockdep"', 0)])
+def test_a_fault_that_needs_a_checker_is_not_missed(tmp_path, more, notes):
+    write(tmp_path, {"mine.toml": fault() + more})
+    passed = [Result(id="test_mine.py::test_shows", outcome="pass")]
+    assert len(KnownFaults([tmp_path / "mine.toml"]).vanished((6, 12, 0), passed)) == notes
