@@ -80,8 +80,9 @@ def test_failed_swap_keeps_the_old_backend(vhost, ring, injection):
 def test_failed_owner_can_try_again(vhost, guest, injection):
     """VHOST_SET_OWNER fails without memory for its ubuf_info, and then works as if it had not."""
     device = VhostDevice(guest.agent)
-    outcomes = [injection.fail_nth(n, "ioctl", device.file, SET_OWNER)[0].outcome() for n in (1, 2)]
-    assert outcomes == ["ENOMEM"] * 2
+    # With kmemleak the second allocation is its own, and falls back to a reserve.
+    for nth in (1,) if "DEBUG_KMEMLEAK" in (guest.kernel.config or {}) else (1, 2):
+        assert injection.fail_nth(nth, "ioctl", device.file, SET_OWNER)[0].outcome() == "ENOMEM"
     assert vhost.shared(vhost.ring(device=device), [PROBE]) == [0]
 
 
