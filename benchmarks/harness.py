@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from zcbed.cli.options import progress
 from zcbed.errors import ZcbedError
 from zcbed.tools import search_path
 
@@ -85,6 +86,16 @@ def timed(
 
 def zcbed(*arguments: str | Path, status: int = 0) -> Sample:
     return timed(BIN / "zcbed", *arguments, status=status)
+
+
+def run_script(main: Callable[[], int]) -> None:
+    """Exit with the status of `main`, or with 2 and one message if it reaches no verdict."""
+    sys.stdout.reconfigure(line_buffering=True)
+    try:
+        sys.exit(main())
+    except (ZcbedError, KeyboardInterrupt) as problem:
+        progress(str(problem) or "interrupted")
+        sys.exit(2)
 
 
 def _resident_bytes(root: int) -> int:

@@ -6,13 +6,14 @@ Exit status: 0 the kernel passes with none and every fault is caught, 1 not so, 
 
 import argparse
 import os
-import sys
 import tempfile
 import tomllib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+from harness import run_script
 
 from zcbed.cli.options import progress
 from zcbed.errors import ZcbedError, unknown_name
@@ -106,9 +107,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    try:
-        sys.exit(main())
-    except (ZcbedError, KeyboardInterrupt) as problem:
-        progress(str(problem) or "interrupted")
-        sys.exit(2)
+    run_script(main)

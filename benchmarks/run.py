@@ -10,10 +10,9 @@ import importlib
 import os
 import re
 import statistics
-import sys
 from pathlib import Path
 
-from harness import BIN, Figure, Sample, timed
+from harness import BIN, Figure, Sample, run_script, timed
 
 from zcbed.cli.options import progress
 from zcbed.errors import ZcbedError, unknown_name
@@ -85,9 +84,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(line_buffering=True)
-    try:
-        sys.exit(main())
-    except (ZcbedError, KeyboardInterrupt) as problem:
-        progress(str(problem) or "interrupted")
-        sys.exit(2)
+    run_script(main)
