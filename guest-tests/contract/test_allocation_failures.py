@@ -34,8 +34,9 @@ def test_failed_allocation_loses_and_doubles_nothing(new_flow, trial, situation)
         flow.disconnect()  # TCP would send a dropped packet again only after its timeout.
         assert sorted(ids(flow.completions())) == list(range(len(flow.sent)))
         if not failed:
-            # A corked send joins the tracker and the packet of the one before it.
-            assert nth > 2 or situation == "corked", "it allocated no tracker and packet"
+            # A corked TCP send joins the tracker and the packet of the one before it.
+            joins = (situation, flow.protocol) == ("corked", "tcp")
+            assert nth > 2 or joins, "the send allocated less than a tracker and a packet"
             break
 
 

@@ -62,7 +62,9 @@ def test_rds_survives_a_failed_allocation(trial, injection):
     for nth in itertools.count(1):
         header = rds.header([buffer], [cookie_message(nth)])
         call, failed = injection.fail_nth(nth, "sendmsg", rds.socket.fd, header, MSG_ZEROCOPY)
-        if call.outcome() == "ok":  # Also if the failure hit kmemleak, which has a reserve.
+        if call.outcome() == "ok":
+            # Only kmemleak has a reserve to make up for an allocation that fails.
+            assert not failed or "DEBUG_KMEMLEAK" in (trial.guest.kernel.config or {})
             rds.ledger.pending[nth] = [buffer]
             assert rds.received() == buffer.data
             assert rds.cookies() == [nth]
