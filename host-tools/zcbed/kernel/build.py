@@ -28,7 +28,7 @@ def build_kernel(
     # The small inputs first: a typo should not wait for a download.
     patches = read_series(request.patches)
     recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
-    compiler = toolchain(arch)
+    compiler = toolchain(arch, btf=recipe.options.get("DEBUG_INFO_BTF") == "y")
     source = _open(spec, progress)
     tree = apply_patches(source.store, source.tree, patches)
 

@@ -31,9 +31,9 @@ _ERRORS = (
 )
 
 
-def toolchain(arch: Architecture) -> str:
+def toolchain(arch: Architecture, *, btf: bool = False) -> str:
     """Name the compiler and linker: a kernel built by others is another kernel."""
-    tools = map(arch.tool, ("gcc", "ld"))
+    tools = [arch.tool("gcc"), arch.tool("ld"), *["pahole"] * btf]
     return "\n".join(run_tool([tool, "--version"]).partition("\n")[0] for tool in tools)
 
 

@@ -63,7 +63,9 @@ def make_recipe(request: KernelRequest, arch: Architecture, extra: Iterable[Path
     variants += [request.profile] * (request.profile != "default")
     shipped = [data_path(f"vm/config/{n}.config") for n in ("base", arch.name, "net", *variants)]
     requested = [*extra, *(Path(fragment).expanduser() for fragment in request.fragments)]
-    return Recipe(arch, "-".join([arch.name, *variants]), _merge(shipped), _merge(requested))
+    options = _merge(requested)
+    variants += ["btf"] * (options.get("DEBUG_INFO_BTF") == "y")
+    return Recipe(arch, "-".join([arch.name, *variants]), _merge(shipped), options)
 
 
 def _merge(fragments: Iterable[Path]) -> dict[str, str]:
