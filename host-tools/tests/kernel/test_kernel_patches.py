@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from zcbed.errors import ZcbedError
-from zcbed.kernel import patches
+from zcbed.kernel import shipped
 from zcbed.kernel.apply import added_lines, apply_patches
 from zcbed.kernel.patches import read_series
 from zcbed.kernel.source import local_tree
@@ -125,7 +125,7 @@ def test_order_of_separate_files(tmp_path):
 
 def test_shipped_series(tmp_path, monkeypatch):
     write(tmp_path, {"vm/patches/demo/1.patch": diff(), "vm/patches/demo/demo.config": ""})
-    monkeypatch.setattr(patches, "data_path", tmp_path.joinpath)
+    monkeypatch.setattr(shipped, "data_path", tmp_path.joinpath)
     (patch,) = read_series(["demo"])
     assert patch.fragments == (tmp_path / "vm/patches/demo/demo.config",)
     with pytest.raises(ZcbedError, match="did you mean 'demo'"):

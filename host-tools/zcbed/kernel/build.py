@@ -1,6 +1,8 @@
 """From a source, patches and fragments to a kernel in the cache."""
 
+import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +13,13 @@ from zcbed.kernel.arch import Architecture
 from zcbed.kernel.git import split_paths
 from zcbed.kernel.kbuild import toolchain
 from zcbed.kernel.model import Kernel, KernelRequest, Progress
-from zcbed.kernel.patches import read_series
+from zcbed.kernel.patches import Patch, read_series
 from zcbed.kernel.prebuilt import built_modules, load_kernel
 from zcbed.kernel.recipe import make_recipe
 from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
+from zcbed.kernel.shipped import BASE_VERSION, refuse_base
 from zcbed.kernel.source import Source, debian_tree, local_tree
-from zcbed.kernel.spec import DebianSource, SourceTree
+from zcbed.kernel.spec import DebianSource, SourceTree, parse_spec
 from zcbed.kernel.workspace import locked_workspace
 from zcbed.resources import cache_dir, cached, digest
 
@@ -30,7 +33,7 @@ def build_kernel(
     recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
     compiler = toolchain(arch, btf=recipe.options.get("DEBUG_INFO_BTF") == "y")
     source = _open(spec, progress)
-    tree = apply_patches(source.store, source.tree, patches)
+    tree = _patched(source, request, patches)
 
     changed: dict[str, tuple[int, ...]] = {}
     covered: list[str] = []
@@ -76,6 +79,20 @@ def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:
     if not {"Makefile", "Kconfig"} <= set(top):
         raise ZcbedError(f"{spec.directory} is not a kernel source tree: it has no Kconfig")
     return source
+
+
+def _patched(source: Source, request: KernelRequest, patches: Sequence[Patch]) -> str:
+    # A series may apply to another version and still not build there, which shows much later.
+    makefile = source.store.read("cat-file", "blob", f"{source.tree}:Makefile")
+    version = ".".join(re.findall(r"(?m)^(?:VERSION|PATCHLEVEL) = (\d+)", makefile))
+    if version != BASE_VERSION:
+        refuse_base(request.patches, f"{request.spec} is not Linux {BASE_VERSION}")
+    try:
+        return apply_patches(source.store, source.tree, patches)
+    except ZcbedError as error:
+        if isinstance(parse_spec(request), SourceTree):
+            refuse_base(request.patches, str(error))
+        raise
 
 
 def _keep_products(obj: Path, arch: Architecture, entry: Path) -> None:

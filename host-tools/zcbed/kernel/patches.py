@@ -10,7 +10,7 @@ from email.message import Message
 from pathlib import Path
 
 from zcbed.errors import ZcbedError, unknown_name
-from zcbed.resources import data_path
+from zcbed.kernel.shipped import find_series, shipped_series
 
 MAX_BYTES = 64 << 20
 
@@ -48,17 +48,13 @@ def read_series(arguments: Iterable[str]) -> list[Patch]:
 
 
 def _read_argument(argument: str) -> list[Patch]:
-    path = Path(argument).expanduser()
-    shipped = {entry.name: entry for entry in data_path("vm/patches").glob("*/")}
-    fragments: tuple[Path, ...] = ()
+    series = find_series(argument)
+    path = series or Path(argument).expanduser()
+    fragments = tuple(sorted(series.glob("*.config"))) if series else ()
     if not argument or not path.exists():
-        if argument in shipped:
-            path = shipped[argument]
-            fragments = tuple(sorted(path.glob("*.config")))
-        elif shipped and re.fullmatch(r"[\w-]+", argument):
-            raise unknown_name("patch file or shipped series", argument, shipped)
-        else:
-            raise ZcbedError(f"no such patch: {argument}")
+        if re.fullmatch(r"[\w-]+", argument):
+            raise unknown_name("patch file or shipped series", argument, shipped_series())
+        raise ZcbedError(f"no such patch: {argument}")
     try:
         found = list(_read_directory(path) if path.is_dir() else _parse(path, _load(path)))
     except OSError as error:

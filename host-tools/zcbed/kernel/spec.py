@@ -8,6 +8,7 @@ from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.arch import LARGE_PAGES
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.prebuilt import find_image, host_image
+from zcbed.kernel.shipped import BASE_VERSION, refuse_base
 
 WORKING_FILES = "."
 """As in `TREE@.`: the tree's files as they are, even if it holds a build. No ref has this name."""
@@ -47,7 +48,10 @@ Spec = DebianKernel | DebianSource | PackageFile | ImageFile | SourceTree
 def parse_spec(request: KernelRequest) -> Spec:
     wants_build = request != KernelRequest(request.spec, arch=request.arch)
     spec = _parse(request.spec, wants_build)
+    if isinstance(spec, DebianSource) and spec.series != BASE_VERSION:
+        refuse_base(request.patches, f"{request.spec} is the wrong base")
     if wants_build and not isinstance(spec, DebianSource | SourceTree):
+        refuse_base(request.patches, f"{request.spec} is already built")
         series = spec.series if isinstance(spec, DebianKernel) else "6.12"
         raise ZcbedError(
             f"{request.spec} is already built, but {request.arguments()[2]} needs a source:"
