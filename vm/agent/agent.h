@@ -58,6 +58,8 @@ long native_flood(const long *args);
 long native_relay(const long *args);
 long native_accept_queued(const long *args);
 long native_bench(const long *args);
+long native_stream(const long *args);
+long native_i386_call(const long *args);
 
 /* Finish the boot, and return the port to the host. */
 int open_host_port(void);

@@ -170,8 +170,17 @@ def _hardware(kernel: Kernel, spec: MachineSpec, accel: str) -> Sequence[str]:
     # and SVE, an arm64 CPU is quick to emulate.
     x86 = kernel.architecture is X86_64
     machine, cpu = ("pc", "qemu64,+svm,+npt") if x86 else ("virt", "cortex-a72")
+    # Whoever tells the kernel how many CPUs to use wants them there.
+    asked = re.findall(r"(?<!\S)nr_cpus=([1-8])(?!\S)", " ".join(spec.boot_arguments))
     return (
-        *("-machine", machine, "-smp", str(spec.cpus), "-m", str(spec.memory_mib)),
+        *(
+            "-machine",
+            machine,
+            "-smp",
+            asked[-1] if asked else str(spec.cpus),
+            "-m",
+            str(spec.memory_mib),
+        ),
         *("-accel", "kvm" if accel == "kvm" else "tcg,tb-size=256"),
         *("-cpu", "host" if accel == "kvm" else cpu),
     )

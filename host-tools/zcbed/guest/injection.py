@@ -39,13 +39,14 @@ class Injection:
         return call, reading.status() > 0 and int(left.data) == 0
 
     @contextlib.contextmanager
-    def no_atomic_pages(self) -> Iterator[None]:
+    def no_atomic_pages(self, min_order: int = 0) -> Iterator[None]:
         """Fail every allocation of pages that cannot wait, which is how skb_copy_ubufs() asks."""
-        self._set("fail_page_alloc", {"ignore-gfp-wait": 1, "times": -1, "probability": 100})
+        self._set("fail_page_alloc", {"min-order": min_order, "ignore-gfp-wait": 1})
+        self._set("fail_page_alloc", {"times": -1, "probability": 100})
         try:
             yield
         finally:
-            self._set("fail_page_alloc", {"probability": 0, "ignore-gfp-wait": 0})
+            self._set("fail_page_alloc", {"probability": 0, "ignore-gfp-wait": 0, "min-order": 0})
 
     @contextlib.contextmanager
     def one_slab_failure(self, thread: int) -> Iterator[None]:

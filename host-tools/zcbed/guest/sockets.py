@@ -1,5 +1,6 @@
 """A socket in the guest, much as the `socket` module offers one on the host."""
 
+import contextlib
 import errno
 import select
 import socket
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from zcbed.guest.arguments import Argument, Out, Pointer, Struct, iovecs, timespec
-from zcbed.guest.process import Call, Process, errno_name
+from zcbed.guest.process import Call, GuestError, Process, errno_name
 
 SO_MEMINFO = 55
 MSGHDR = "PIPNPNi0P"
@@ -96,6 +97,24 @@ class PendingMessage:
         return Message(self._data.data, parse_control(self._control.data[:control_size]), flags)
 
 
+class BlockingReceive:
+    """A `recv` in a thread of its own."""
+
+    def __init__(self, sock: "Socket", size: int, flags: int) -> None:
+        self._data = Out(size, counted=True)
+        self.call = sock.process.start("recvfrom", sock.fd, self._data, size, flags, None, None)
+
+    def data(self) -> bytes:
+        """Wait for a call that is due to return."""
+        self.call.finish()
+        return self._data.data
+
+    def outcome(self) -> str:
+        with contextlib.suppress(GuestError):
+            self.call.finish()
+        return self.call.outcome()
+
+
 class Socket:
     """Methods named `queue_*` wait for nothing: an error surfaces at the next result."""
 
@@ -165,6 +184,9 @@ class Socket:
     def receive(self, size: int = 1 << 16, flags: int = 0) -> Message | None:
         """Return what is queued, or None if nothing is."""
         return self.queue_receive(size, flags).get()
+
+    def start_receive(self, size: int, flags: int = 0) -> BlockingReceive:
+        return BlockingReceive(self, size, flags)
 
     def receive_many(self, count: int, flags: int = 0) -> list[Message]:
         """Return the control data of up to `count` messages, from one recvmmsg."""

@@ -19,6 +19,8 @@ NATIVE_CALLS = (
     "relay",
     "accept_queued",
     "bench",
+    "stream",
+    "i386_call",
 )
 """The agent's own calls, in the order of its table."""
 

@@ -33,6 +33,10 @@ Segments = Literal["one", "many"]
 PROTOCOLS: tuple[Protocol, ...] = get_args(Protocol)
 FAMILIES: tuple[Family, ...] = get_args(Family)
 SEGMENTS: tuple[Segments, ...] = get_args(Segments)
+CORE_TOPOLOGIES = (
+    *("virtio", "virtio-no-sg", "virtio-no-csum", "virtio-no-offload"),
+    *("ipsec-transport", "ipsec-tunnel", "veth", "loopback"),
+)
 
 
 def _command_line(line: str) -> str:

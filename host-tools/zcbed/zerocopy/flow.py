@@ -146,6 +146,11 @@ class Flow(Sender):
             self.send(b".", PLAIN)
             yield
 
+    def settle(self) -> None:
+        """Wait until the notifications of all sends are queued, and read none."""
+        self.wait_until_idle()
+        self.path.barrier()
+
     def completed_so_far(self) -> list[Completion]:
         """Return the unread notifications, once all that is not held has had its effect."""
         self.path.barrier()

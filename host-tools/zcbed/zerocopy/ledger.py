@@ -70,7 +70,7 @@ class Ledger:
         self.pending: dict[int, Sequence[Buffer]] = {}
         self.other_errors: list[ExtendedError] = []
         """Timestamps and network errors that were in the error queue."""
-        self._channel = ERROR_CHANNELS[address_family]
+        self.channel = ERROR_CHANNELS[address_family]
 
     def issue(self, buffers: Sequence[Buffer] = ()) -> int:
         """Record a send that used an id."""
@@ -97,14 +97,18 @@ class Ledger:
     def complete(self, report: ControlMessage) -> Completion:
         error, origin, _, code, first, last = EXTENDED_ERROR.unpack_from(report.data)
         for wrong, what in (
-            (report[:2] != self._channel, f"cmsg level and type {report[:2]}"),
+            (report[:2] != self.channel, f"cmsg level and type {report[:2]}"),
             (origin != SO_EE_ORIGIN_ZEROCOPY, f"ee_origin {origin}"),
             (error, f"ee_errno {error}"),
             (code & ~SO_EE_CODE_ZEROCOPY_COPIED, f"ee_code {code}"),
-            (first > last, f"the range [{first}, {last}]"),
         ):
             if wrong:
                 raise KernelFailure(f"malformed notification: {what}")
+        return self.complete_range(first, last, bool(code))
+
+    def complete_range(self, first: int, last: int, copied: bool) -> Completion:
+        if first > last:
+            raise KernelFailure(f"malformed notification: the range [{first}, {last}]")
         if last >= self.next_id:
             raise KernelFailure(
                 f"a notification for [{first}, {last}], but only {self.next_id} ids were used"
@@ -118,7 +122,7 @@ class Ledger:
             buffer.check_untouched()
         for buffer in freed:
             buffer.poison()
-        return Completion(first, last, bool(code))
+        return Completion(first, last, copied)
 
     def _in_use(self, buffer: Buffer) -> bool:
         return any(buffer.overlaps(other) for sent in self.pending.values() for other in sent)

@@ -122,13 +122,13 @@ class Buffer:
 class Memory:
     """The buffers of one test."""
 
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, guest: Guest, region: int = _REGION) -> None:
         self.guest = guest
         self.rewritten = False
         self.poison_is_unique = True
         self.snapshots: list[tuple[Callable[[], bytes], bytes]] = []
         self._mappings: list[Mapping] = []
-        self._next_address = _REGION
+        self._region = self._next_address = region
         self._seeds = itertools.count()
 
     def generate(self, size: int) -> bytes:
@@ -179,13 +179,13 @@ class Memory:
         agent, patience = self.guest.agent, self.guest.patience
         mappings = [m for m in self._mappings if m.mapped and m.process is agent]
         self._mappings = []
+        region = self._region, self._next_address - self._region
         if audit and any(content() != written for content, written in self.snapshots):
             raise KernelFailure("the kernel wrote into a buffer that it was only to send")
         if mappings and audit and self.guest.has("PROC_PAGE_MONITOR"):
             files = agent.open("/proc/self/pagemap"), agent.open("/proc/kpageflags")
-            size = self._next_address - _REGION
             # The agent sleeps a millisecond at a time, which often takes longer.
-            unmapping = agent.submit("unmap", _REGION, size, int(patience.seconds * 250), *files)
+            unmapping = agent.submit("unmap", *region, int(patience.seconds * 250), *files)
             for file in files:
                 agent.post("close", file)
             if unmapping.outcome() == "EUCLEAN":
@@ -193,4 +193,4 @@ class Memory:
             if alive := unmapping.result():
                 raise patience.expired(f"the kernel leaks references to {alive} of the sent pages")
         elif mappings:
-            agent.post("munmap", _REGION, self._next_address - _REGION)
+            agent.post("munmap", *region)

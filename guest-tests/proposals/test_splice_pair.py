@@ -1,0 +1,194 @@
+"""bpf_sock_splice_pair(): the ring is really taken, and the stream stays exact around it."""
+
+import random
+import socket
+import struct
+
+import pytest
+
+from zcbed.guest.sockets import ControlMessage
+from zcbed.interfaces.splice import sendfile
+from zcbed.net.capture import packet_socket
+from zcbed.proposals.splice_pair import RING_SIZE, tcp_bytes
+from zcbed.proposals.stream import TWO_CPUS, Stream
+from zcbed.testing import PLAIN, Completion, ids, on
+from zcbed.zerocopy import abi
+
+LOCAL = on("loopback", "veth", protocol="tcp")
+LOOPBACK = on("loopback", protocol="tcp")
+
+
+def captured(capture):
+    return b"".join(message.data for message in iter(capture.receive, None))
+
+
+@on("loopback", "veth", "virtio", protocol="tcp")
+def test_no_data_crosses_the_device(trial, pair):
+    """Requests and responses leave no segment on the device; only what overflows does."""
+    capture = trial.keep(packet_socket(pair.guest, pair.path.device))
+    messages = [pair.memory.generate(size) for size in (32, 1000, RING_SIZE, 5000, RING_SIZE)]
+    for message in messages:
+        pair.send(message, PLAIN)
+        assert pair.received() == message
+        pair.receiver.send(message)
+        assert pair.socket.receive().data == message
+    assert (tcp_bytes(pair.socket), tcp_bytes(pair.receiver)) == (0, 0)
+
+    overflow = b"overflow" * 10
+    pair.send(messages[-1] + overflow, PLAIN)
+    assert pair.received() == messages[-1] + overflow
+    frames = captured(capture)
+    assert overflow in frames
+    assert not any(message[:32] in frames for message in messages)
+
+
+@LOCAL
+@pytest.mark.parametrize("size", [1, RING_SIZE, 3 * RING_SIZE])
+def test_both_ends_may_write_first(pair, size):
+    """Neither end's write waits for the other to read."""
+    reply = pair.memory.generate(size)
+    pair.send(size, PLAIN)
+    assert pair.receiver.send(reply, socket.MSG_DONTWAIT) == size
+    assert pair.received() == pair.sent[0]
+    assert pair.socket.start_receive(size, socket.MSG_WAITALL).data() == reply
+
+
+@LOCAL
+def test_ring_is_older_than_tcp(pair):
+    """What overflowed into TCP is read after the ring, and so is what follows it."""
+    pair.send(RING_SIZE + 100, PLAIN)
+    pair.path.barrier()
+    assert pair.receiver.receive(1000).data == pair.sent[0][:1000]
+    pair.send(100, PLAIN)
+    assert tcp_bytes(pair.socket) == 200
+    rest = b"".join(pair.sent)[1000:]
+    assert pair.receiver.start_receive(len(rest), socket.MSG_WAITALL).data() == rest
+
+
+@LOCAL
+@pytest.mark.parametrize("place", ["qdisc", "write-queue"])
+def test_ring_does_not_overtake_bytes_under_way(pair, place):
+    """With ring and receive queue empty, a write still waits for bytes that TCP has in transit."""
+    with pair.path.held():
+        pair.cork(place == "write-queue")
+        pair.send(RING_SIZE + 100, PLAIN)
+        assert pair.received_so_far() == pair.sent[0][:RING_SIZE]
+        pair.send(100, PLAIN)
+        assert pair.received_so_far() == b""
+    pair.cork(False)
+    assert pair.received() == b"".join(pair.sent)[RING_SIZE:]
+
+
+@LOCAL
+def test_ring_is_taken_again(pair):
+    """Once the reader has caught up with TCP, the writer returns to the ring."""
+    for overflows in range(1, 4):
+        pair.send(RING_SIZE + 100, PLAIN)
+        pair.received()
+        pair.send(1000, PLAIN)
+        assert pair.receiver.receive(flags=socket.MSG_PEEK).data == pair.received() == pair.sent[-1]
+        assert tcp_bytes(pair.socket) == 100 * overflows
+
+
+@LOCAL
+def test_stream_is_exact_around_holds(pair, cell):
+    """Seeded writes, reads and peeks give the exact stream, wherever TCP's share is held."""
+    chance, read = random.Random(str(cell)), 0
+
+    def step():
+        nonlocal read
+        size = chance.randint(1, chance.choice([10, 2000, 2 * RING_SIZE]))
+        if chance.random() < 0.4:
+            pair.send(size, PLAIN)
+            return
+        flags = chance.choice([0, 0, socket.MSG_PEEK])
+        if message := pair.receiver.receive(2 * size, flags):
+            assert message.data == b"".join(pair.sent)[read:][: len(message.data)]
+            read += len(message.data) * (not flags)
+
+    for _ in range(6):
+        with pair.path.held():
+            for _ in range(10):
+                step()
+        pair.path.barrier()
+        for _ in range(10):
+            step()
+    rest = b"".join(pair.sent)[read:]
+    assert 0 < tcp_bytes(pair.socket) < read + len(rest)
+    assert not rest or pair.receiver.start_receive(len(rest), socket.MSG_WAITALL).data() == rest
+
+
+@on("loopback", "veth", protocol="tcp", family="ipv4")
+@pytest.mark.boot(TWO_CPUS)
+@pytest.mark.parametrize(("seed", "directions", "budget"), [(1, 1, 0), (2, 1, 50), (3, 2, 0)])
+def test_stream_is_exact_on_two_cpus(pairing, new_flow, seed, directions, budget):
+    """With writer and reader on two CPUs, the stream is exact across hundreds of switches."""
+    flow = new_flow(connect=False)
+    pairing.poll_on(flow.peer_port, budget)
+    flow.connect()
+    pairing.expect_paired()
+    flow.receiver.queue_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    ends = [(flow.socket, flow.receiver), (flow.receiver, flow.socket)][:directions]
+    streams = [Stream(*end, 8 << 20, seed + cpu, cpu) for cpu, end in enumerate(ends)]
+    assert min([stream.switches() for stream in streams]) > 0
+
+
+@on("loopback", "veth", "virtio", protocol="tcp")
+def test_zerocopy_into_the_ring_completes_as_copied(pair):
+    """A zerocopy send that the ring takes completes at once, and says that it was copied."""
+    buffer = pair.buffer(1000)
+    with pair.path.held():
+        pair.send(buffer)
+        assert pair.completed_so_far() == [Completion(0, 0, copied=True)]
+        assert pair.received() == buffer.data
+
+
+@on("virtio", protocol="tcp")
+def test_zerocopy_flag_follows_the_bytes(pair):
+    """A send that straddles the ring is copied, one that TCP takes whole is not; both wait."""
+    with pair.path.held() as hold:
+        pair.send(RING_SIZE + 1000)
+        assert pair.completed_so_far() == []
+        hold.release()
+        assert pair.completions() == [Completion(0, 0, copied=True)]
+    with pair.path.held():
+        pair.send(shared := pair.buffer(1000))
+        assert pair.completed_so_far() == []
+        late = shared.rewrite()
+    assert pair.completions() == [Completion(1, 1, copied=False)]
+    assert pair.received() == pair.sent[0] + late
+
+
+@LOCAL
+def test_zerocopy_completes_every_id(pair, cell):
+    """Each id completes once, whether the ring, TCP or both took its bytes."""
+    chance, seen = random.Random(str(cell)), []
+    for _ in range(6):
+        pair.send_each([chance.randint(1, RING_SIZE) for _ in range(4)])
+        seen += pair.read_completions()
+        pair.received()
+    assert sorted(ids(seen + pair.completions())) == list(range(24))
+    assert b"".join(pair.arrived) == b"".join(pair.sent)
+
+
+@LOOPBACK
+def test_sendfile_and_iovecs_take_the_ring(pair):
+    """The ring takes bytes from page-cache pages and from many iovecs, also where it wraps."""
+    sendfile(pair, 10000)
+    assert pair.received() == pair.sent[0]
+    pair.send(pair.memory.scattered(10, 999), PLAIN)
+    assert pair.received() == pair.sent[1]
+    assert tcp_bytes(pair.socket) == 0
+
+
+@LOOPBACK
+def test_timestamped_send_takes_tcp(pair):
+    """A send that asks for a transmit timestamp gets one, and keeps its place in the stream."""
+    flags = abi.SOF_TIMESTAMPING_SOFTWARE | abi.SOF_TIMESTAMPING_OPT_TSONLY
+    pair.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, flags)
+    wanted = struct.pack("I", abi.SOF_TIMESTAMPING_TX_SCHED)
+    pair.send(100, PLAIN)
+    pair.send(100, PLAIN, control=[ControlMessage(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, wanted)])
+    assert pair.received() == b"".join(pair.sent)
+    pair.completed_so_far()
+    assert len(pair.ledger.other_errors) == 1

@@ -1,0 +1,150 @@
+"""SCM_ZC_NOTIFICATION: bad arguments give an errno, and no failure loses a completion."""
+
+import mmap
+import socket
+
+import pytest
+
+from zcbed.guest.sockets import ControlMessage, message_header
+from zcbed.proposals.abi import NATIVE
+from zcbed.proposals.zc_notification import ADDRESS, TYPES, Mailbox, info_size
+from zcbed.testing import PLAIN, ids, on
+
+PROT_NONE, READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
+
+
+@pytest.fixture
+def owed(flow):
+    """Id 0 has completed and is unread."""
+    flow.send(1000)
+    flow.settle()
+
+
+def fault(flow, variant):
+    # tcp_sendmsg_locked() turns every error of a control message's handler into EINVAL.
+    return "EINVAL" if (flow.protocol, variant) == ("tcp", "address") else "EFAULT"
+
+
+def message(variant, data):
+    return ControlMessage(socket.SOL_SOCKET, TYPES[variant], data)
+
+
+def assert_nothing_happened(flow):
+    """No byte was sent, no id was used, and the unread completion is still there."""
+    assert flow.received_so_far() == flow.sent[0]
+    assert ids(flow.read_completions()) == [0]
+    flow.send(1000)
+    assert ids(flow.completions()) == [1]
+
+
+@on("virtio")
+@pytest.mark.parametrize("protection", [mmap.PROT_READ, PROT_NONE], ids=["read-only", "no-access"])
+def test_unwritable_array_fails_before_the_send(flow, owed, mailbox, variant, protection):
+    """An array that cannot be written fails the call, which sends nothing and takes nothing."""
+    mailbox.protect("count", protection)
+    assert mailbox.submit(flow.buffer(1000)).outcome() == fault(flow, variant)
+    assert_nothing_happened(flow)
+
+
+@on("virtio")
+def test_bad_address_fails_before_the_send(flow, owed):
+    """A null, unmapped, kernel or wrapping address fails the call and takes nothing."""
+    for address in (0, 0x7000_0000_0000, 0xFFFF_FFFF_8100_0000, 2**64 - 2):
+        control = [message("address", ADDRESS.pack(address, info_size(4)))]
+        assert flow.try_send(1000, control=control) == fault(flow, "address"), hex(address)
+    assert_nothing_happened(flow)
+
+
+@on("virtio", protocol="udp")
+def test_fault_within_the_array_keeps_the_rest(flow, mailbox, variant):
+    """If the array runs into read-only memory, what could not be written stays queued, in order.
+
+    A copy-back cannot fail the call, whose data has left.
+    """
+    flow.queue_unmerged(4)
+    mailbox.protect("rest", mmap.PROT_READ)
+    outcome = mailbox.submit(flow.buffer(1000), PLAIN).outcome()
+    assert outcome == ("ok" if variant == "inline" else "EFAULT")
+    assert len(flow.received_so_far()) == (5000 if outcome == "ok" else 4000)
+    assert ids(mailbox.take()) == [1]
+    assert ids(flow.completions()) == [0, 3, 2]
+
+
+@on("virtio", protocol="udp")
+def test_absent_page_is_faulted_in(flow, mailbox):
+    """An array in memory that was never written to is filled like any other."""
+    flow.queue_unmerged(4)
+    mailbox.evict_rest()
+    assert ids(mailbox.send(1000, PLAIN)) == [1, 0, 3, 2]
+
+
+@on("virtio")
+@pytest.mark.parametrize("failure", ["EFAULT", "EPIPE"])
+def test_failed_send_loses_nothing(flow, owed, mailbox, variant, failure):
+    """After a failed send, a completion is in the addressed array or else in the error queue."""
+    payload = flow.buffer(1000)
+    if failure == "EFAULT":
+        payload.unmap()
+    else:
+        flow.socket.process.call("shutdown", flow.socket.fd, socket.SHUT_WR)
+    assert mailbox.submit(payload, PLAIN).outcome() == failure
+    # TCP looks at its state before it looks at the control messages.
+    handled = variant == "address" and (flow.protocol, failure) != ("tcp", "EPIPE")
+    places = ids(mailbox.take()), ids(flow.completed_so_far())
+    assert places == (([0], []) if handled else ([], [0]))
+
+
+@on("virtio")
+def test_malformed_arguments_are_refused(trial, flow, owed, mailbox, variant):
+    """Too small an array, a count beyond it or a wrong length gives EINVAL."""
+    if variant == "inline":
+        malformed = [bytes(size) for size in (0, 3, info_size(1) - 1)]
+    else:
+        sizes = (0, info_size(1) - 1, 2**31, 2**64 - 1)
+        malformed = [ADDRESS.pack(mailbox.address, size) for size in sizes]
+        malformed += [ADDRESS.pack(mailbox.address, info_size(1)) + b"x", bytes(8), b""]
+    for data in malformed:
+        assert flow.try_send(1000, control=[message(variant, data)]) == "EINVAL", data
+    for count in (17, 2**31, 2**32 - 1):
+        mailbox.set_count(count)
+        assert mailbox.submit(flow.buffer(1000)).outcome() == "EINVAL", count
+    assert_nothing_happened(flow)
+
+
+@on("virtio")
+def test_length_beyond_the_control_buffer_is_refused(flow, owed, mailbox, variant):
+    """A cmsg_len that overruns msg_controllen gives EINVAL, and nothing is written."""
+    header = NATIVE.control_header
+    mailbox.control.write(header.pack(len(mailbox.control) + 8, socket.SOL_SOCKET, TYPES[variant]))
+    assert mailbox.submit(flow.buffer(1000)).outcome() == "EINVAL"
+    assert mailbox.take() == []
+    assert_nothing_happened(flow)
+
+
+@on("virtio")
+def test_socket_must_have_opted_in(flow, owed, mailbox):
+    """Without SO_ZEROCOPY the control message gives EINVAL."""
+    flow.opt_in(False)
+    assert mailbox.submit(flow.buffer(1000)).outcome() == "EINVAL"
+    flow.opt_in(True)
+    assert_nothing_happened(flow)
+
+
+def test_socket_without_zerocopy_is_refused(guest, variant):
+    """A Unix socket, which has no completions, gives EINVAL."""
+    with guest.initial_namespace.socket(socket.AF_UNIX) as sock:
+        header = message_header([(b".", 1)], control=[message(variant, bytes(16))])
+        assert guest.agent.submit("sendmsg", sock.fd, header, 0).outcome() == "EINVAL"
+
+
+@on("loopback", protocol="udp")
+def test_only_the_address_works_without_option_memory(trial, flow):
+    """With option memory used up, a large inline array gives ENOBUFS, and loses nothing.
+
+    sendmsg charges its copy of the control buffer to the memory that unread completions hold.
+    """
+    flow.send(1000)
+    flow.settle()
+    trial.limit_option_memory(flow.socket.memory().optmem + 64)
+    assert Mailbox(trial, flow, "inline").submit(flow.buffer(1000)).outcome() == "ENOBUFS"
+    assert ids(Mailbox(trial, flow, "address").send(1000)) == [0]

@@ -1,0 +1,160 @@
+"""SCM_ZC_NOTIFICATION, from the series `zc-notification`: completions that sendmsg returns."""
+
+import errno
+import functools
+import mmap
+import socket
+import struct
+from collections.abc import Sequence
+from typing import Literal
+
+from zcbed.errors import KernelFailure, MissingFeature
+from zcbed.guest.guest import Guest
+from zcbed.guest.process import Call, GuestError
+from zcbed.guest.sockets import ControlMessage, inet_address, message_header
+from zcbed.proposals.abi import COMPAT, NATIVE
+from zcbed.proposals.probing import once_per_kernel
+from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
+from zcbed.zerocopy.ledger import Completion
+from zcbed.zerocopy.memory import Buffer, Memory
+from zcbed.zerocopy.sender import Sender
+from zcbed.zerocopy.trial import Trial
+
+Variant = Literal["inline", "address"]
+TYPES: dict[Variant, int] = {"inline": 0x7A00, "address": 0x7A01}
+"""SCM_ZC_NOTIFICATION holds the array, and SCM_ZC_NOTIFICATION_USR says where it is."""
+
+COUNT, ELEMENT, ADDRESS = struct.Struct("I"), struct.Struct("IIB3s"), struct.Struct("QQ")
+_UNWRITTEN = b"\xee"
+_BELOW_4_GIB = 0x4000_0000
+
+
+def info_size(capacity: int) -> int:
+    """The size of a struct zc_info."""
+    return COUNT.size + capacity * ELEMENT.size
+
+
+@functools.partial(once_per_kernel, option="SOCK_ZC_NOTIFICATION")
+def require_zc_notification(guest: Guest) -> None:
+    control = ControlMessage(socket.SOL_SOCKET, TYPES["inline"], bytes(info_size(1)))
+    with guest.initial_namespace.socket() as sock:
+        sock.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+        sock.queue_bind(address := inet_address("127.0.0.1", 9))
+        try:
+            guest.agent.call("sendmsg", sock.fd, message_header([], address, [control]), 0)
+        except GuestError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            raise MissingFeature(
+                "the kernel lacks SCM_ZC_NOTIFICATION; --patch zc-notification adds it"
+            ) from None
+
+
+class Mailbox:
+    """A struct zc_info, and the control buffer that offers it to one socket's sends.
+
+    The count and the first element end a page, so that a test can take the others away.
+    """
+
+    def __init__(
+        self,
+        trial: Trial,
+        sender: Sender,
+        variant: Variant,
+        capacity: int = 16,
+        *,
+        before: Sequence[ControlMessage] = (),
+        after: Sequence[ControlMessage] = (),
+        compat: bool = False,
+    ) -> None:
+        """`before` and `after` are other control messages. With `compat`, the caller is 32-bit."""
+        self._sender, self._capacity, self._page = sender, capacity, trial.guest.page_size
+        self._abi, self._memory = NATIVE, trial.memory
+        if compat:
+            trial.guest.require("IA32_EMULATION")
+            self._abi, self._memory = COMPAT, Memory(trial.guest, _BELOW_4_GIB)
+            trial.defer(functools.partial(self._memory.release, audit=False))
+        self._pages = self._memory.map(3 * self._page)
+        self._pages.write(_UNWRITTEN * len(self._pages))
+        self._start, size = 2 * self._page - info_size(1), info_size(capacity)
+        self.address = self._pages.address + self._start
+        empty = COUNT.pack(0).ljust(size, _UNWRITTEN)
+        self._pages.write(empty, self._start)
+
+        data = empty if variant == "inline" else ADDRESS.pack(self.address, size)
+        control = self._abi.control(
+            [*before, ControlMessage(socket.SOL_SOCKET, TYPES[variant], data), *after]
+        )
+        lead = len(self._abi.control(before)) + self._abi.control_header.size
+        self.control = self._pages[(self._start - lead) * (variant == "inline") :][: len(control)]
+        self.control.write(control)
+
+    def submit(self, payload: Buffer, flags: int = MSG_ZEROCOPY) -> Call:
+        """Queue a sendmsg that offers the array. The ledger knows nothing of it yet."""
+        header = self._messages([payload])
+        return self._abi.submit(self._sender.socket, "sendmsg", header, flags | socket.MSG_DONTWAIT)
+
+    def offer(self, size: int, flags: int = MSG_ZEROCOPY) -> None:
+        """Send so many bytes, and leave what that returns in the array."""
+        payload = self._memory.buffer(size)
+        if self._sender.record(self.submit(payload, flags), [payload], flags) != size:
+            raise KernelFailure(f"a send of {size} bytes was cut short")
+
+    def send(self, size: int, flags: int = MSG_ZEROCOPY) -> list[Completion]:
+        self.offer(size, flags)
+        return self.take()
+
+    def send_batch(self, sizes: Sequence[int]) -> list[Completion]:
+        """One sendmmsg, all of whose messages offer this array."""
+        payloads = [self._memory.buffer(size) for size in sizes]
+        arguments = (self._messages(payloads), len(sizes), MSG_ZEROCOPY | socket.MSG_DONTWAIT)
+        count = self._abi.submit(self._sender.socket, "sendmmsg", *arguments).result()
+        for payload in payloads[:count]:
+            self._sender.sent.append(payload.data)
+            self._sender.ledger.issue([payload])
+        if count != len(sizes):
+            raise KernelFailure(f"sendmmsg sent {count} of {len(sizes)} messages")
+        return self.take()
+
+    def take(self) -> list[Completion]:
+        """Have the ledger judge what is in the array, and empty it."""
+        found = self._pages.mapping.process.peek(self._pages.address, len(self._pages))
+        start, end = self._start, self._start + info_size(self._capacity)
+        written = self._pages.data
+        if (found[:start], found[end:]) != (written[:start], written[end:]):
+            raise KernelFailure("sendmsg wrote outside the array")
+        (count,) = COUNT.unpack_from(found, start)
+        if count > self._capacity:
+            raise KernelFailure(f"an array of {self._capacity} has a count of {count}")
+        completions = []
+        elements = found[start + COUNT.size : start + info_size(count)]
+        for first, last, zerocopy, reserved in ELEMENT.iter_unpack(elements):
+            if zerocopy > 1 or any(reserved):
+                raise KernelFailure(f"malformed element: flag {zerocopy}, padding {reserved!r}")
+            completions.append(self._sender.ledger.complete_range(first, last, not zerocopy))
+            self._sender.guest.timeline.append(f"sendmsg returned {completions[-1]}")
+        if count:
+            self.set_count(0)
+        return completions
+
+    def set_count(self, count: int) -> None:
+        self._pages.write(COUNT.pack(count), self._start)
+
+    def protect(self, part: Literal["count", "rest"], protection: int) -> None:
+        """Set the access to the page with the count, or to that with the later elements."""
+        page = self._pages.address + self._page * (1 if part == "count" else 2)
+        self._pages.mapping.process.call("mprotect", page, self._page, protection)
+
+    def evict_rest(self) -> None:
+        """Make the page with the later elements one that a write has to fault in."""
+        rest = self._pages[2 * self._page :]
+        rest.write(bytes(self._page))
+        rest.mapping.process.call("madvise", rest.address, self._page, mmap.MADV_DONTNEED)
+
+    def _messages(self, payloads: Sequence[Buffer]) -> int:
+        """Lay out an mmsghdr for each payload, and return the address of the first."""
+        vectors = self._memory.buffer(b"".join(map(self._abi.vector, payloads)))
+        step = len(vectors) // len(payloads)
+        places = range(vectors.address, vectors.address + len(vectors), step)
+        headers = b"".join(self._abi.message(place, self.control) for place in places)
+        return self._memory.buffer(headers).address
