@@ -1,7 +1,8 @@
 """Run the default suite against each seeded fault, and say which test catches it.
 
-One kernel holds all faults of vm/patches/faults/, and a boot parameter selects one.
-Exit status: 0 the kernel passes with none and every fault is caught, 1 not so, 2 no verdict.
+One kernel holds the faults of vm/patches/faults/, and a boot parameter selects one. Those in an
+experimental series have a kernel for each series.
+Exit status: 0 each kernel passes with none and every fault is caught, 1 not so, 2 no verdict.
 """
 
 import argparse
@@ -19,13 +20,13 @@ from zcbed.cli.options import progress
 from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
+from zcbed.kernel.shipped import BASE
 from zcbed.options import SuiteOptions
 from zcbed.report.model import Result
 from zcbed.resources import data_path
 from zcbed.verdict.suite import Subject, Suite
 
 FAULTS = data_path("vm/patches/faults")
-KERNEL = KernelRequest("debian-source:6.12", (str(FAULTS / "0001-seeded-faults.patch"),))
 NONE = "none"
 
 
@@ -34,19 +35,27 @@ class Fault:
     name: str
     origin: str
     likely: str | None
+    series: str | None
 
 
 def load_faults() -> dict[str, Fault]:
-    entries = tomllib.loads((FAULTS / "faults.toml").read_text())["fault"]
-    return {
-        entry["name"]: Fault(entry["name"], entry["origin"], entry.get("likely"))
-        for entry in entries
-    }
+    faults = {}
+    for entry in tomllib.loads((FAULTS / "faults.toml").read_text())["fault"]:
+        name, series = entry["name"], entry.get("series")
+        faults[name] = Fault(name, series or entry["origin"], entry.get("likely"), series)
+    return faults
 
 
-def first_failure(name: str, keyword: str | None, out: Path) -> Result | None:
+def faulty_kernel(series: str | None) -> KernelRequest:
+    if series:
+        return KernelRequest(BASE, (series, str(FAULTS / f"proposals/{series}.patch")))
+    return KernelRequest(BASE, (str(FAULTS / "0001-seeded-faults.patch"),))
+
+
+def first_failure(name: str, series: str | None, keyword: str | None, out: Path) -> Result | None:
     options = SuiteOptions(append=(f"zcbed_fault={name}",))
-    run = Suite(options, keyword, stop_at_failure=True).run(Subject(KERNEL, out), lambda _: None)
+    subject = Subject(faulty_kernel(series), out)
+    run = Suite(options, keyword, stop_at_failure=True).run(subject, lambda _: None)
     failure = next((result for result in run.tests if result.outcome == "fail"), None)
     if failure and "zcbed_fault: unknown fault" in (failure.splat or ""):
         raise ZcbedError(f"the kernel does not know the fault '{name}'")
@@ -60,7 +69,7 @@ def hunt(fault: Fault, out: Path) -> int:
     """Print one fault's fate, and return its exit status."""
     try:
         for keyword in dict.fromkeys([fault.likely, None]):
-            if failure := first_failure(fault.name, keyword, out / fault.name):
+            if failure := first_failure(fault.name, fault.series, keyword, out / fault.name):
                 print(f"caught    {fault.name}\n          {failure.id}")
                 return 0
     except ZcbedError as error:
@@ -70,11 +79,12 @@ def hunt(fault: Fault, out: Path) -> int:
     return 1
 
 
-def check_unfaulted(out: Path) -> int:
-    if failure := first_failure(NONE, None, out / NONE):
-        print(f"FALSE ALARM with no fault selected\n          {failure.id}: {failure.message}")
+def check_unfaulted(series: str | None, out: Path) -> int:
+    what = "with no fault selected" + f" in {series}" * bool(series)
+    if failure := first_failure(NONE, series, None, out / "-".join(filter(None, (NONE, series)))):
+        print(f"FALSE ALARM {what}\n          {failure.id}: {failure.message}")
         return 1
-    print("passed    with no fault selected")
+    print(f"passed    {what}")
     return 0
 
 
@@ -91,19 +101,22 @@ def main() -> int:
     for name in set(names) - {NONE, *faults}:
         raise unknown_name("fault", name, faults)
 
-    resolve(KERNEL, progress)
+    chosen = [faults[name] for name in names if name != NONE]
+    kernels = list(dict.fromkeys(fault.series for fault in chosen)) or [None]
+    for series in kernels:
+        resolve(faulty_kernel(series), progress)
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         out = (args.out or Path(scratch)).absolute()
-
-        def judge(name: str) -> int:
-            return check_unfaulted(out) if name == NONE else hunt(faults[name], out)
-
-        statuses = dict(zip(names, pool.map(judge, names), strict=True))
-    tried = Counter(faults[name].origin for name in names if name != NONE)
-    caught = Counter(faults[name].origin for name in names if name != NONE and not statuses[name])
+        controls = pool.map(lambda series: check_unfaulted(series, out), kernels * (NONE in names))
+        hunts = list(pool.map(lambda fault: hunt(fault, out), chosen))
+        statuses = [*controls, *hunts]
+    tried = Counter(fault.origin for fault in chosen)
+    caught = Counter(
+        fault.origin for fault, status in zip(chosen, hunts, strict=True) if not status
+    )
     for origin, count in sorted(tried.items()):
         print(f"{origin}: {caught[origin]} of {count} caught")
-    return max(statuses.values())
+    return max(statuses)
 
 
 if __name__ == "__main__":
