@@ -23,8 +23,10 @@ test-full: test
 	for series in $(filter-out 6.12,$(SERIES)); do \
 		$(BIN)/zcbed run --kernel debian:$$series || exit; \
 	done
-	$(BIN)/zcbed run --kernel debian-source:6.12
-	$(BIN)/zcbed run --kernel debian-source:6.12 --profile debug
+	for patch in '' --patch=zc-notification --patch=splice-pair; do \
+		$(BIN)/zcbed run --kernel debian-source:6.12 $$patch || exit; \
+		$(BIN)/zcbed run --kernel debian-source:6.12 $$patch --profile debug || exit; \
+	done
 
 lint: for-run .venv/has-dev
 	$(BIN)/ruff check

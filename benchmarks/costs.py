@@ -23,4 +23,5 @@ FIGURES = [
         warm_cache,
     )
     for name in BENCHMARKS
+    if name != "splice-pair"  # Debian's kernel has only a quarter of its rows.
 ]

@@ -4,10 +4,8 @@ import functools
 
 from harness import Figure, Sample, zcbed
 
-CORE_TOPOLOGIES = (
-    *("virtio", "virtio-no-sg", "virtio-no-csum", "virtio-no-offload"),
-    *("ipsec-transport", "ipsec-tunnel", "veth", "loopback"),
-)
+from zcbed.net.topology import CORE_TOPOLOGIES
+
 ONE_TEST = "paths/test_copied_flag.py::test_ee_code_follows_the_path[virtio-tcp-ipv4-one]"
 TCPDUMP_TEST = "capture/test_tcpdump.py::test_tcpdump_turns_zerocopy_into_copied"
 

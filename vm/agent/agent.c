@@ -137,7 +137,8 @@ static long native_nothing(const long *args)
 /* In the order of NATIVE_CALLS in zcbed/guest/syscalls.py. */
 static long (*const native_calls[])(const long *) = {
 	native_nothing, native_fork, native_spawn, native_fill, native_unmap, native_flood,
-	native_relay, native_accept_queued, native_bench, native_stream, native_i386_call,
+	native_relay, native_accept_queued, native_bench, native_exchange, native_stream,
+	native_i386_call,
 };
 
 static long execute(const struct request *request, bool flush)

@@ -49,6 +49,10 @@ struct notification {
 /* Return false if the queue is empty. */
 bool read_notification(int socket, struct notification *notification);
 
+/* For the measured loops. */
+uint64_t read_clock(clockid_t clock);
+uint64_t context_switches(void);
+
 /* Each returns a result or -errno. */
 long native_fork(const long *args);
 long native_spawn(const long *args);
@@ -58,6 +62,7 @@ long native_flood(const long *args);
 long native_relay(const long *args);
 long native_accept_queued(const long *args);
 long native_bench(const long *args);
+long native_exchange(const long *args);
 long native_stream(const long *args);
 long native_i386_call(const long *args);
 

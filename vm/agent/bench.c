@@ -25,6 +25,7 @@
 #define MAX_LOOPS	16
 #define COUNTERS	2
 #define PATIENCE_MS	10000
+#define ZC_ELEMENTS	16
 
 /* The layouts are mirrored by zcbed/bench/loop.py. */
 enum shape { ONE_BUFFER, EIGHT_CALLS, EIGHT_IOVECS };
@@ -39,6 +40,23 @@ struct ack {
 	unsigned char packet[64];
 };
 
+/* Of the series zc-notification, which no installed header knows. */
+struct zc_info {
+	uint32_t count;
+	struct {
+		uint32_t lo, hi;
+		uint8_t zerocopy;
+	} elems[ZC_ELEMENTS];
+};
+
+struct zc_control {
+	struct cmsghdr header;
+	union {
+		struct zc_info info;
+		uint64_t address_and_size[2];
+	};
+};
+
 struct loop {
 	char *buffer;
 	uint32_t (*costs)[PHASES];	/* for each message */
@@ -48,6 +66,9 @@ struct loop {
 	uint32_t size, count, shape, flags;
 	uint32_t interval;		/* read notifications after so many messages */
 	uint32_t blocking;		/* then idle time must not count */
+	int32_t control_type;		/* if not 0, sendmsg() collects the notifications */
+	uint32_t by_address;
+	int32_t error_level, error_type;	/* to record them as the error queue would */
 	int32_t counter_type, counter_ids[COUNTERS];	/* perf events, or type -1 */
 	/* Results */
 	int32_t error;
@@ -57,7 +78,7 @@ struct loop {
 
 static pthread_barrier_t starting_line;
 
-static uint64_t read_clock(clockid_t clock)
+uint64_t read_clock(clockid_t clock)
 {
 	struct timespec now;
 
@@ -93,6 +114,32 @@ static int send_message(struct loop *loop)
 		return whole(sendmsg(loop->sender, &message, flags), loop->size);
 	for (int i = 0; i < FIELDS && !error; i++)
 		error = whole(send(loop->sender, fields[i].iov_base, field, flags), field);
+	return error;
+}
+
+static int send_and_collect(struct loop *loop)
+{
+	struct zc_control control;
+	struct zc_info addressed, *info = loop->by_address ? &addressed : &control.info;
+	size_t size = loop->by_address ? sizeof(control.address_and_size) : sizeof(*info);
+	struct iovec payload = { loop->buffer, loop->size };
+	struct msghdr message = { .msg_iov = &payload, .msg_iovlen = 1, .msg_control = &control,
+				  .msg_controllen = CMSG_LEN(size) };
+	int flags = loop->flags | (loop->blocking ? 0 : MSG_DONTWAIT), error;
+
+	control.header = (struct cmsghdr){ CMSG_LEN(size), SOL_SOCKET, loop->control_type };
+	control.address_and_size[0] = (uintptr_t)&addressed;
+	control.address_and_size[1] = sizeof(addressed);
+	info->count = 0;
+	error = whole(sendmsg(loop->sender, &message, flags), loop->size);
+	for (uint32_t i = 0; i < info->count && loop->notified < loop->count; i++) {
+		loop->notifications[loop->notified++] = (struct notification){
+			loop->error_level, loop->error_type,
+			{ .ee_origin = SO_EE_ORIGIN_ZEROCOPY, .ee_code = !info->elems[i].zerocopy,
+			  .ee_info = info->elems[i].lo, .ee_data = info->elems[i].hi }
+		};
+		loop->reported += info->elems[i].hi - info->elems[i].lo + 1;
+	}
 	return error;
 }
 
@@ -145,8 +192,12 @@ static int exchange(struct loop *loop)
 
 	lap(loop, &start);
 	for (uint32_t i = 0; i < loop->count && !error; i++) {
-		if (loop->sender >= 0 && !(error = send_message(loop)))
-			loop->sent++;
+		bool due = zerocopy && (i + 1) % loop->interval == 0;
+
+		if (loop->sender >= 0) {
+			error = due && loop->control_type ? send_and_collect(loop) : send_message(loop);
+			loop->sent += !error;
+		}
 		loop->costs[i][SEND] = lap(loop, &start);
 		if (!error && loop->ack)
 			error = acknowledge(loop->ack, loop->size);
@@ -154,7 +205,7 @@ static int exchange(struct loop *loop)
 			error = receive_message(loop);
 		loop->costs[i][PEER] = loop->ack || loop->receiver >= 0 ? lap(loop, &start) : 0;
 		loop->costs[i][READ] = 0;
-		if (zerocopy && (i + 1) % loop->interval == 0) {
+		if (due && !loop->control_type) {
 			collect(loop, 0);
 			loop->costs[i][READ] = lap(loop, &start);
 		}
@@ -172,7 +223,7 @@ static int open_counter(int type, int id)
 	return type < 0 ? -1 : syscall(SYS_perf_event_open, &event, 0, -1, -1, 0);
 }
 
-static uint64_t context_switches(void)
+uint64_t context_switches(void)
 {
 	struct rusage usage;
 

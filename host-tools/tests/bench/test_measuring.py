@@ -53,7 +53,9 @@ def busy_cores():
 )
 def test_each_row_takes_the_path_that_it_names(session, name):
     measurement = session.run(BENCHMARKS[name], functions=name == "send-size")
-    assert [row.case for row in measurement.rows] == list(BENCHMARKS[name].cases)
+    released = [case for case in BENCHMARKS[name].cases if case.channel == "errqueue"]
+    assert [row.case for row in measurement.rows] == released
+    assert ("--patch zc-notification" in "".join(measurement.notes)) == (name == "notification")
     for row in measurement.rows:
         case, closed = row.case, row.case.path not in ("virtio", "loopback-threads")
         shares = case.method == "zerocopy" and case.path in ("closed", "jumbo", "virtio")

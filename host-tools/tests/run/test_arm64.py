@@ -9,6 +9,7 @@ from commands import refusal, zcbed
 
 from zcbed.errors import ZcbedError
 from zcbed.kernel.prebuilt import load_kernel
+from zcbed.net.topology import CORE_TOPOLOGIES
 from zcbed.report.runset import load_run
 
 IMAGE = bytes(0x38) + b"ARM\x64" + b"Linux version 6.12.7-mine (a@b) (gcc 12) #1 SMP\n\0"
@@ -18,7 +19,6 @@ FORMS = {
     "gzip": PACKED,
     "efi": b"MZ\0\0zimg" + struct.pack("<II", 16, len(PACKED)) + PACKED + b"the decompressor",
 }
-CORE = "virtio virtio-no-sg virtio-no-csum virtio-no-offload ipsec-transport ipsec-tunnel veth"
 PAGE_TEST = "def test_page_size(path):\n    assert path.guest.page_size == {}\n"
 
 
@@ -53,7 +53,7 @@ def test_wrong_architecture(words, message):
 )
 def test_core_suite(spec, arch, page_size):
     Path("test_mine.py").write_text(PAGE_TEST.format(page_size))
-    topologies = (f"--topology={name}" for name in (*CORE.split(), "loopback"))
+    topologies = (f"--topology={name}" for name in CORE_TOPOLOGIES)
     tests = ("test_mine.py", "paths", "capture/test_tcpdump.py")
     done = zcbed("run", "--kernel", spec, "--arch", arch, *topologies, "--out", "out", *tests)
     run = load_run(Path("out"))

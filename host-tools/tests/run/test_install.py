@@ -6,10 +6,8 @@ import sys
 import pytest
 from commands import CHECKOUT, finish, results, start, zcbed
 
-CORE_TOPOLOGIES = (
-    *("virtio", "virtio-no-sg", "virtio-no-csum", "virtio-no-offload"),
-    *("ipsec-transport", "ipsec-tunnel", "veth", "loopback"),
-)
+from zcbed.net.topology import CORE_TOPOLOGIES
+
 CORE = (*(f"--topology={name}" for name in CORE_TOPOLOGIES), "paths", "capture/test_tcpdump.py")
 
 
@@ -39,6 +37,8 @@ def test_installed_copy_passes_the_same_tests_in_all_32_cells(tmp_path, debian, 
 
     listed = installed("run", "--list")
     assert (listed.returncode, listed.stdout) == (0, zcbed("run", "--list").stdout)
+    series = installed("build", "--kernel", "debian-source:6.12", "--patch", "zc-notification")
+    assert (series.returncode, "SCM_ZC_NOTIFICATION" in series.stderr) == (0, True)
     assert installed("run", "--out", "out", *CORE).returncode == 0
     passed = [result for result in results("out").values() if result.outcome == "pass"]
     assert len({(r.topology, r.protocol, r.family) for r in passed if r.protocol}) == 32

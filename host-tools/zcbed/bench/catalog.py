@@ -16,6 +16,10 @@ UDP_SIZES = (1400, 4096, 8192, 16384, 32768, 65507)
 MESSAGE_SIZES, THREADS = (64, 512, 4096, 65536), (1, 2, 4, 8)
 BOTH: tuple[Method, ...] = ("copy", "zerocopy")
 MOVEMENTS: tuple[Method, ...] = ("8 sends", "8 iovecs", "zerocopy")
+LOCAL_PATHS = LO, BRIDGED = "lo", "veth-bridge"
+LOCAL_SIZES = (1, 64, 1024, 4096, 16384, 65536)
+TRANSPORTS: tuple[Method, ...] = ("plain", "ring", "ring+poll", "smc")
+PATTERNS = ("request-response", "stream")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,13 @@ def _cases(**axes: tuple[object, ...]) -> tuple[Case, ...]:
     combinations = itertools.product(*axes.values())
     return tuple(Case.model_validate(dict(zip(axes, one, strict=True))) for one in combinations)
 
+
+_READING: dict[str, tuple[object, ...]] = {
+    "interval": (1, 32),
+    "size": (16384,),
+    "method": ("zerocopy",),
+}
+_FLOWS: dict[str, tuple[object, ...]] = {"protocol": ("tcp", "udp"), "family": ("ipv4", "ipv6")}
 
 _ALL = (
     Benchmark(
@@ -50,20 +61,20 @@ _ALL = (
     ),
     Benchmark(
         "notification",
-        "reading completions after every send, and after every 32",
-        _cases(
-            protocol=("tcp", "udp"),
-            family=("ipv4", "ipv6"),
-            interval=(1, 32),
-            size=(16384,),
-            method=("zerocopy",),
-        )
-        + _cases(path=(NIC,), interval=(1, 32), size=(16384,), method=("zerocopy",)),
+        "reading completions after every send and after every 32, by each channel",
+        _cases(**_FLOWS, **_READING)
+        + _cases(path=(NIC,), **_READING)
+        + _cases(**_FLOWS, **_READING, channel=("inline", "address")),
     ),
     Benchmark(
         "revert",
         "the price of each revert to copy, against a plain send",
         _cases(path=("jumbo", *REVERTS), protocol=("tcp", "udp"), size=(16384,), method=BOTH),
+    ),
+    Benchmark(
+        "splice-pair",
+        "request-response and streaming between local sockets: TCP, paired rings and SMC-D",
+        _cases(path=LOCAL_PATHS, method=TRANSPORTS, pattern=PATTERNS, size=LOCAL_SIZES),
     ),
 )
 BENCHMARKS = {benchmark.name: benchmark for benchmark in _ALL}

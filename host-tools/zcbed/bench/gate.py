@@ -69,7 +69,10 @@ def check_comparable(baseline: Measurement, **ours: str) -> None:
             subject = what.replace("QEMU", "QEMU version")
             raise ZcbedError(f"the baseline's {subject} is '{theirs[what]}', not '{value}'")
     if not any(row.gated for row in baseline.rows):
-        raise ZcbedError("the baseline has no gated rows: only --meter instructions repeats")
+        raise ZcbedError(
+            "the baseline has no gated rows: only rows that never wait repeat, "
+            "and only with --meter instructions"
+        )
 
 
 def gate(baseline: Measurement, current: Measurement, threshold: float) -> Gate:

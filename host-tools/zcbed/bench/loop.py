@@ -12,6 +12,7 @@ from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Out, Pointer, Struct
 from zcbed.guest.process import errno_name
 from zcbed.guest.sockets import Socket
+from zcbed.proposals.zc_notification import TYPES
 from zcbed.zerocopy.abi import MSG_ZEROCOPY
 from zcbed.zerocopy.flood import NOTIFICATION, enter_notifications
 from zcbed.zerocopy.ledger import Completion
@@ -59,13 +60,18 @@ class _Loop:
         buffer.mapping.process.post("fill", buffer.address, ord("z"), len(buffer))
         receives = end.receiver and not (sends and end.blocking)
         self.job = Struct(
-            "4P2i6I3ii6Q2q",
+            "4P2i6IiI2i3ii6Q2q",
             *(buffer.address, Pointer(self.costs), Pointer(self.notifications), Pointer(end.ack)),
             int(end.sender.socket.fd) if sends else -1,
             int(end.receiver.fd) if end.receiver and receives else -1,
             *(case.size, self.count, _SHAPES[case.method]),
             MSG_ZEROCOPY * (sends and case.method == "zerocopy"),
-            *(case.interval, end.blocking, *counters, *[0] * 9),
+            *(
+                case.interval,
+                end.blocking,
+                0 if case.channel == "errqueue" else TYPES[case.channel],
+            ),
+            *(case.channel == "address", *end.sender.ledger.channel, *counters, *[0] * 9),
         )
 
     def read_results(self, case: Case) -> None:
@@ -121,7 +127,7 @@ def measure(
         gated=counting_instructions and not blocking and case.threads == 1,
         send=send,
         peer=peer if has_peer and not blocking else None,
-        read=read_cost if case.method == "zerocopy" else None,
+        read=read_cost if (case.method, case.channel) == ("zerocopy", "errqueue") else None,
         sender=send + read_cost,
         system=busy if blocking else send + peer + read_cost,
         spread=(deciles[-1] - deciles[0]) / statistics.median(sums),

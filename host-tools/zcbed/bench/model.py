@@ -14,7 +14,7 @@ BENCH_FILE = "bench.json"
 _SIZE_LIMIT = 64 << 20
 
 Meter = Literal["instructions", "time"]
-Method = Literal["copy", "zerocopy", "8 sends", "8 iovecs"]
+Method = Literal["copy", "zerocopy", "8 sends", "8 iovecs", "plain", "ring", "ring+poll", "smc"]
 UNITS: dict[Meter, str] = {"instructions": "instructions", "time": "ns"}
 
 
@@ -30,11 +30,16 @@ class Case(Record):
     size: int
     threads: int = 1
     interval: int = 1
+    channel: Literal["errqueue", "inline", "address"] = "errqueue"
+    """Where completions are read: the last two are the variants of SCM_ZC_NOTIFICATION."""
+    pattern: Literal["stream", "request-response"] = "stream"
 
     @property
     def name(self) -> str:
         parts = [self.path, self.protocol, self.family, self.method, f"{self.size} B"]
         parts += [f"{self.threads} threads"] * (self.threads > 1)
+        parts += [f"{self.channel} array"] * (self.channel != "errqueue")
+        parts += [self.pattern] * (self.pattern != "stream")
         return ", ".join(parts + [f"read every {self.interval}"] * (self.interval > 1))
 
 
@@ -59,6 +64,8 @@ class Row(Record):
     gigabits: float | None = None
     cycles: float | None = None
     cache_misses: float | None = None
+    tcp_share: float | None = None
+    """Of the client's bytes, those that neither a ring nor SMC carried."""
 
 
 class Measurement(Record):

@@ -29,7 +29,7 @@ MOVEMENT = {
 }
 """Gbit/s on loopback by size and threads, for eight sends, eight iovecs and zerocopy."""
 
-NOTIFICATION_SOURCE = "the paper that proposes SCM_ZC_NOTIFICATION, for the error queue"
+NOTIFICATION_SOURCE = "Zhang and Lu, A New Lightweight Zero Copy Notification Mechanism in Linux"
 NOTIFICATION = {
     ("tcp", "ipv4"): (7523, 8842),
     ("tcp", "ipv6"): (7706, 8735),
@@ -37,3 +37,23 @@ NOTIFICATION = {
     ("udp", "ipv6"): (7304, 9380),
 }
 """Megabytes sent in a fixed time, reading after every send and after every 32."""
+NOTIFICATION_IN_SENDMSG = {
+    ("tcp", "ipv4"): (8834, 9366),
+    ("tcp", "ipv6"): (8993, 9477),
+    ("udp", "ipv4"): (9053, 10108),
+    ("udp", "ipv6"): (9228, 9385),
+}
+"""The same with SCM_ZC_NOTIFICATION in place of the error queue."""
+
+SPLICE_PAIR_SOURCE = "the post that proposes bpf_sock_splice_pair()"
+SPLICE_PAIR = {
+    "lo": {"plain": 105.8, "ring": 235.1, "ring+poll": 713.0, "smc": 169.0},
+    "veth-bridge": {"plain": 99.9, "ring": 233.9, "ring+poll": 704.9},
+}
+"""Thousands of request-responses of 1 KB in a second, on two adjacent CPUs of bare metal."""
+SPLICE_PAIR_REMARKS = {
+    ("lo", "request-response", 1): "about 10 with polling",
+    ("lo", "stream", 4096): "about 1, at any size",
+    ("veth-bridge", "stream", 4096): "up to 6",
+}
+"""The speed-ups that the post gives in words only."""

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from zcbed.bench import papers
-from zcbed.bench.catalog import MOVEMENTS, THREADED_LOOPBACK
+from zcbed.bench.catalog import LOCAL_PATHS, MOVEMENTS, PATTERNS, THREADED_LOOPBACK
 from zcbed.bench.model import Measurement, Row
-from zcbed.bench.tables import pairs
+from zcbed.bench.tables import pairs, speed_ups
 
 Plots = Iterator[tuple[str, Figure]]
 Series = dict[str, list[tuple[int, float | None]]]
@@ -24,6 +24,7 @@ def plots(measurement: Measurement) -> dict[str, str]:
         "data-movement": _data_movement,
         "notification": _notification,
         "revert": _revert,
+        "splice-pair": _splice_pair,
     }[measurement.benchmark]
     drawn = {}
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "zcbed", "font.size": 9}):
@@ -124,11 +125,9 @@ def _data_movement(measurement: Measurement) -> Plots:
 
 def _notification(measurement: Measurement) -> Plots:
     figure, (axes,) = _panels(1)
-    cases = [row.case for row in measurement.select(interval=1)]
-    costs = {
-        f"read every {interval}": [row.read or 0 for row in measurement.select(interval=interval)]
-        for interval in (1, 32)
-    }
+    queued = {n: measurement.select(channel="errqueue", interval=n) for n in (1, 32)}
+    cases = [row.case for row in queued[1]]
+    costs = {f"read every {n}": [row.read or 0 for row in rows] for n, rows in queued.items()}
     labels = [f"{case.path}\n{case.protocol}, {case.family}" for case in cases]
     _bars(axes, f"{measurement.unit} of reading, for each send", labels, costs)
     yield "notification", figure
@@ -145,3 +144,18 @@ def _revert(measurement: Measurement) -> Plots:
     _bars(axes, f"{measurement.unit} more than a plain send", labels, prices)
     axes.axhline(0, color="black", linewidth=0.7)
     yield "revert", figure
+
+
+def _splice_pair(measurement: Measurement) -> Plots:
+    for pattern in PATTERNS if any(row.case.method != "plain" for row in measurement.rows) else ():
+        figure, panels = _panels(2)
+        for axes, path in zip(panels, LOCAL_PATHS, strict=True):
+            ratios = speed_ups(measurement, path, pattern)
+            series: Series = {
+                name: [(size, 100 * ratio) for size, ratio in by_size.items()]
+                for name, by_size in ratios.items()
+            }
+            y = f"speed in % of plain TCP, by {measurement.unit}"
+            _lines(axes, f"{pattern}, {path}", "bytes in a message", y, series)
+            axes.axhline(100, color="black", linewidth=0.7)
+        yield f"splice-pair-{pattern}", figure

@@ -6,8 +6,18 @@ import os
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from zcbed.bench.catalog import BOTH, NIC, TCP_SIZES, THREADED_LOOPBACK, THREADS, Benchmark
+from zcbed.bench.catalog import (
+    BOTH,
+    BRIDGED,
+    LOCAL_PATHS,
+    NIC,
+    TCP_SIZES,
+    THREADED_LOOPBACK,
+    THREADS,
+    Benchmark,
+)
 from zcbed.bench.closed import ClosedPath
+from zcbed.bench.local import LocalPath
 from zcbed.bench.loop import (
     CYCLES_AND_CACHE_MISSES,
     NO_COUNTERS,
@@ -26,6 +36,7 @@ from zcbed.machine.virtme import qemu_version
 from zcbed.net.lab import Lab
 from zcbed.net.topology import load_topology
 from zcbed.options import SuiteOptions
+from zcbed.proposals.zc_notification import require_zc_notification
 from zcbed.report.model import KernelInfo, MachineInfo
 from zcbed.zerocopy.trial import Trial
 
@@ -38,6 +49,13 @@ _LARGE_SLABS = "slub_min_order=4"
 _ROUNDS = 4
 _OPTION_MEMORY = 1 << 20
 _UNOBSERVED = contextlib.nullcontext()
+
+
+def _group(case: Case) -> tuple[str, str]:
+    """The path, and a name for the rows on it that need the same of the kernel."""
+    if case.path in LOCAL_PATHS:
+        return case.path, case.method.removesuffix("+poll")
+    return case.path, case.path if case.channel == "errqueue" else "SCM_ZC_NOTIFICATION"
 
 
 class Session:
@@ -62,11 +80,11 @@ class Session:
         cases = [case for case in benchmark.cases if not (gated_only and case.path == NIC)]
         with watching_health(self.lab):
             self.lab.guest()
-            for path, group in itertools.groupby(cases, lambda case: case.path):
+            for (path, name), group in itertools.groupby(cases, _group):
                 try:
-                    rows += (self._nic_rows if path == NIC else self._rows)(list(group))
+                    rows += self._group_rows(path, list(group))
                 except MissingFeature as missing:
-                    notes.append(f"the {path} rows are left out: {missing}")
+                    notes.append(f"the {name} rows are left out: {missing}")
             if not rows:
                 raise MissingFeature(notes[0])
             top = dict(self._top_functions()) if functions else {}
@@ -83,9 +101,18 @@ class Session:
                 append=" ".join(self._options.append),
             ),
             rows=rows,
-            notes=[*notes, *lab.notes],
+            notes=[*dict.fromkeys(notes), *lab.notes],
             functions=top,
         )
+
+    def _group_rows(self, path: str, cases: Sequence[Case]) -> list[Row]:
+        if cases[0].channel != "errqueue":
+            require_zc_notification(self.lab.guest())
+        if path not in LOCAL_PATHS:
+            return self._nic_rows(cases) if path == NIC else self._rows(cases)
+        cpus, counting = self.lab.spec.cpus, self._counting
+        with LocalPath.built(self.lab.guest(), bridged=path == BRIDGED) as local:
+            return [local.measure(case, cpus, counting_instructions=counting) for case in cases]
 
     def _rows(self, cases: Sequence[Case]) -> list[Row]:
         name = "loopback" if cases[0].path == THREADED_LOOPBACK else cases[0].path

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from zcbed.bench import papers
-from zcbed.bench.catalog import MOVEMENTS, THREADED_LOOPBACK
+from zcbed.bench.catalog import LOCAL_PATHS, MOVEMENTS, PATTERNS, THREADED_LOOPBACK, TRANSPORTS
 from zcbed.bench.model import Case, Measurement, Row
 from zcbed.report.text import aligned, printable
 
@@ -35,6 +35,7 @@ def tables(measurement: Measurement) -> list[Table]:
         "data-movement": _data_movement,
         "notification": _notification,
         "revert": _revert,
+        "splice-pair": _splice_pair,
     }
     found = [_rows(measurement), *summaries[measurement.benchmark](measurement)]
     return [table for table in found if table.rows]
@@ -144,7 +145,8 @@ def _data_movement(measurement: Measurement) -> Iterator[Table]:
 
 def _notification(measurement: Measurement) -> Iterator[Table]:
     rows = []
-    for each, batched in zip(*(measurement.select(interval=n) for n in (1, 32)), strict=True):
+    queued = (measurement.select(channel="errqueue", interval=n) for n in (1, 32))
+    for each, batched in zip(*queued, strict=True):
         case = each.case
         theirs = papers.NOTIFICATION[case.protocol, case.family]
         gains = f"{each.system / batched.system - 1:+.0%}", f"{theirs[1] / theirs[0] - 1:+.0%}"
@@ -156,6 +158,65 @@ def _notification(measurement: Measurement) -> Iterator[Table]:
         ["", "ranges at 1 (count x ids)", "ranges at 32", "gain", "their gain"],
         rows,
     )
+    for column, interval in enumerate((1, 32)):
+        rows = []
+        for inline in measurement.select(channel="inline", interval=interval):
+            case = inline.case
+            others = case.model_dump(exclude={"channel"})
+            (queue, _, address), flow = measurement.select(**others), (case.protocol, case.family)
+            old, new = (
+                papers.NOTIFICATION[flow][column],
+                papers.NOTIFICATION_IN_SENDMSG[flow][column],
+            )
+            costs = [f"{row.system:.0f}" for row in (queue, inline, address)]
+            ours = [f"{queue.system / row.system - 1:+.1%}" for row in (inline, address)]
+            quoted = [str(old), str(new), f"{new / old - 1:+.1%}"]
+            rows.append([", ".join((case.path, *flow)), *costs, *ours, *quoted])
+        yield Table(
+            f"SCM_ZC_NOTIFICATION at interval {interval}, in {measurement.unit} for each message; "
+            "theirs in megabytes sent on loopback",
+            [
+                *("", "error queue", "inline", "address", "inline gain", "address gain"),
+                *("their error queue", "their inline", "their gain"),
+            ],
+            rows,
+        )
+
+
+def speed_ups(measurement: Measurement, path: str, pattern: str) -> dict[str, dict[int, float]]:
+    """By transport and size, against plain TCP."""
+    rows = measurement.select(path=path, pattern=pattern)
+    plain = {row.case.size: row.system for row in rows if row.case.method == "plain"}
+    found: dict[str, dict[int, float]] = {}
+    for row in rows:
+        if row.case.method != "plain":
+            found.setdefault(row.case.method, {})[row.case.size] = plain[row.case.size] / row.system
+    return found
+
+
+def _splice_pair(measurement: Measurement) -> Iterator[Table]:
+    others = TRANSPORTS[1:]
+    for path, pattern in itertools.product(LOCAL_PATHS, PATTERNS):
+        ours, rows = speed_ups(measurement, path, pattern), []
+        for plain in measurement.select(path=path, pattern=pattern, method="plain"):
+            size, quoted = plain.case.size, papers.SPLICE_PAIR[path]
+            theirs = papers.SPLICE_PAIR_REMARKS.get((path, pattern, size), "-")
+            if (pattern, size) == ("request-response", 1024):
+                theirs = ", ".join(
+                    f"{quoted[name] / quoted['plain']:.1f} {name}"
+                    for name in others
+                    if name in quoted
+                )
+            ring = measurement.select(path=path, pattern=pattern, method="ring", size=size)
+            share = f"{1 - (ring[0].tcp_share or 0):.0%}" if ring else "-"
+            ratios = (f"{ours[name][size]:.2f}" if name in ours else "-" for name in others)
+            rows.append([str(size), f"{plain.system:.0f}", *ratios, share, theirs])
+        yield Table(
+            f"Speed against plain TCP, {pattern} on {path}, by {measurement.unit}; "
+            f"theirs on bare metal ({papers.SPLICE_PAIR_SOURCE})",
+            ["bytes", f"plain, {measurement.unit}", *others, "bytes in the ring", "theirs"],
+            rows,
+        )
 
 
 def _revert(measurement: Measurement) -> Iterator[Table]:

@@ -19,6 +19,7 @@ NATIVE_CALLS = (
     "relay",
     "accept_queued",
     "bench",
+    "exchange",
     "stream",
     "i386_call",
 )

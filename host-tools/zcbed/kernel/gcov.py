@@ -98,7 +98,11 @@ def _runtime(arch: Architecture) -> dict[str, str]:
     arch_directory = PurePosixPath(arch.image).parents[1]
     return {
         "kernel/Makefile": "obj-y += gcov/",
-        "init/Makefile": "CFLAGS_main.o += -DCONFIG_CONSTRUCTORS",
+        # That gives main.o its own struct module. In BTF every type that leads to it would then
+        # exist twice, and the verifier would tell one struct sock from the other.
+        "init/Makefile": (
+            "CFLAGS_main.o += -DCONFIG_CONSTRUCTORS $(if $(CONFIG_DEBUG_INFO_BTF),-g0)"
+        ),
         f"{arch_directory}/kernel/Makefile": "CPPFLAGS_vmlinux.lds += -DCONFIG_CONSTRUCTORS",
     }
 

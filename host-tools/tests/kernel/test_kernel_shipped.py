@@ -1,0 +1,37 @@
+"""The shipped series by name, and on a kernel that they do not fit."""
+
+import pytest
+from commands import refusal
+from fake_kernels import commit, kernel
+
+from zcbed.errors import ZcbedError
+from zcbed.kernel.arch import X86_64
+from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.patches import read_series
+from zcbed.kernel.recipe import make_recipe
+
+pytestmark = pytest.mark.parametrize("series", ["zc-notification", "splice-pair"])
+
+
+def test_name_gives_the_patches_and_the_fragment(series):
+    patches = read_series([series])
+    assert [patch.number for patch in patches] == [1, 2, 3]
+    assert read_series([f"{series.upper()} "]) == patches
+    assert all("EXPERIMENTAL" in patch.origin.read_text() for patch in patches)
+    recipe = make_recipe(KernelRequest(), X86_64, patches[-1].fragments)
+    assert recipe.flavour == {"zc-notification": "x86_64", "splice-pair": "x86_64-btf"}[series]
+
+
+@pytest.mark.parametrize("command", ["run", "check", "build"])
+@pytest.mark.parametrize("spec", ["debian:6.1", "debian:6.12", "debian-source:6.1"])
+def test_wrong_debian_kernel_names_the_base(series, command, spec):
+    message = refusal(command, "--kernel", spec, "--patch", series)
+    assert f"the series {series} needs --kernel debian-source:6.12" in message
+
+
+@pytest.mark.parametrize(("minor", "misfit"), [(13, "is not Linux 6.12"), (12, "does not apply")])
+def test_wrong_tree_names_the_base(series, tree, minor, misfit):
+    makefile = f"VERSION = 6\nPATCHLEVEL = {minor}\n" + (tree / "Makefile").read_text()
+    commit(tree, "Version", {"Makefile": makefile})
+    with pytest.raises(ZcbedError, match=f"{misfit}.*needs --kernel debian-source:6.12"):
+        kernel(tree, series)
