@@ -18,7 +18,7 @@ from zcbed.zerocopy import abi
 
 pytestmark = on("loopback", protocol="tcp")
 
-SIOCATMARK, SO_PEEK_OFF, TCP_REPAIR, TCP_ZEROCOPY_RECEIVE, TCP_INQ = 0x8905, 42, 19, 35, 36
+SIOCATMARK, SO_PEEK_OFF, TCP_ZEROCOPY_RECEIVE, TCP_INQ = 0x8905, 42, 35, 36
 FOREVER = 2**31 - 1
 
 
@@ -99,6 +99,31 @@ def test_low_water_mark_counts_both_channels(pair, mark):
         assert waiting.finish() == 1
 
 
+def test_blocked_reader_reaches_its_low_water_mark(pair):
+    """A read that has taken the ring's share of SO_RCVLOWAT is woken for TCP's."""
+    mark = RING_SIZE + 1000
+    pair.receiver.set_option(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
+    set_timeout(pair.receiver, 0)
+    reading = pair.receiver.start_receive(mark)
+    with pair.path.held():
+        pair.send(mark, PLAIN)
+        pair.guest.patience.until(
+            lambda: not ioctl(pair.receiver, termios.FIONREAD), "the reader left the ring unread"
+        )
+        assert reading.call.blocks()
+    assert reading.data() == pair.sent[0]
+
+
+def test_lowering_the_mark_wakes_epoll(pair):
+    """Lowering SO_RCVLOWAT to what the ring holds makes the socket readable."""
+    pair.receiver.set_option(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 100)
+    with Epoll(pair.receiver, select.EPOLLIN) as epoll:
+        pair.send(10, PLAIN)
+        assert not epoll.events()
+        pair.receiver.set_option(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 10)
+        assert epoll.events() == select.EPOLLIN
+
+
 def test_unread_count_includes_the_ring(pair):
     """FIONREAD and TCP_INQ count the bytes in both channels."""
     pair.receiver.set_option(socket.IPPROTO_TCP, TCP_INQ, 1)
@@ -118,6 +143,15 @@ def test_peek_consumes_nothing(pair):
         assert peeking.call.blocks()
         pair.send(size, PLAIN)
     assert peeking.data() == b"".join(pair.sent[1:]) == pair.received()
+
+
+def test_peek_repeats_nothing_when_the_pairing_ends(pair):
+    """A sleeping MSG_PEEK does not see the ring's bytes again once they move to TCP's queue."""
+    pair.send(100, PLAIN)
+    peeking = pair.receiver.start_receive(200, socket.MSG_PEEK | socket.MSG_WAITALL)
+    assert peeking.call.blocks()
+    pair.receiver.set_option(socket.IPPROTO_TCP, abi.TCP_ULP, b"tls")
+    assert peeking.data() == pair.sent[0]
 
 
 def test_truncating_read_discards(pair):
@@ -150,6 +184,15 @@ def test_urgent_byte_keeps_its_place(pair):
     assert ioctl(pair.receiver, SIOCATMARK)
     assert pair.receiver.receive(1, socket.MSG_OOB).data == b"!"
     assert pair.receiver.receive().data == pair.sent[1]
+
+
+def test_second_urgent_byte_leaves_the_first_in_the_stream(pair):
+    """An urgent byte that a later one replaces stays in the stream, behind the ring's bytes."""
+    pair.send(b"abc", PLAIN)
+    for byte in (b"X", b"Y"):
+        pair.socket.send(byte, socket.MSG_OOB)
+        pair.path.barrier()
+    assert pair.receiver.receive().data == b"abcX"
 
 
 @pytest.mark.parametrize("budget", [0, 50])
@@ -234,7 +277,7 @@ def by_zerocopy_receive(sock, size):
 
 def after_repair(sock, size):
     for mode in (1, -1):
-        sock.set_option(socket.IPPROTO_TCP, TCP_REPAIR, mode)
+        sock.set_option(socket.IPPROTO_TCP, abi.TCP_REPAIR, mode)
     return sock.receive(size).data
 
 

@@ -9,8 +9,11 @@ import pytest
 
 from zcbed.errors import KernelFailure
 from zcbed.guest.injection import Injection
+from zcbed.guest.sockets import inet_address
+from zcbed.net.addresses import LOCALHOST
 from zcbed.proposals import bpf
 from zcbed.proposals.splice_pair import (
+    ACTIVE_ESTABLISHED_CB,
     CONNECT_CB,
     RING_SIZE,
     Pairing,
@@ -18,6 +21,7 @@ from zcbed.proposals.splice_pair import (
     tcp_bytes,
 )
 from zcbed.testing import PLAIN, GuestError, on
+from zcbed.zerocopy import abi
 
 pytestmark = on("loopback", protocol="tcp")
 
@@ -168,6 +172,22 @@ def test_call_before_the_handshake_is_refused(trial, new_flow):
     flow = new_flow()
     assert pairing.outcome() == "EOPNOTSUPP"
     assert_plain_tcp(flow)
+
+
+def test_sockets_under_repair_are_refused(trial, new_flow):
+    """Two ends that TCP_REPAIR restores give EBUSY: their queues are filled by hand."""
+    pairing, flow = Pairing(trial, callback=ACTIVE_ESTABLISHED_CB), new_flow(connect=False)
+    family = flow.socket.option(socket.SOL_SOCKET, socket.SO_DOMAIN)
+    addresses = [inet_address(LOCALHOST.address(flow.family), flow.path.new_port()) for _ in "ab"]
+    for sequences, (own, other) in (((1000, 2000), addresses), ((2000, 1000), addresses[::-1])):
+        sock = trial.keep(flow.path.sender.socket(family, socket.SOCK_STREAM))
+        sock.queue_option(socket.IPPROTO_TCP, abi.TCP_REPAIR, 1)
+        for queue, sequence in enumerate(sequences, start=1):
+            sock.queue_option(socket.IPPROTO_TCP, abi.TCP_REPAIR_QUEUE, queue)
+            sock.queue_option(socket.IPPROTO_TCP, abi.TCP_QUEUE_SEQ, sequence)
+        sock.queue_bind(own)
+        sock.queue_connect(other)
+    assert pairing.outcome() == "EBUSY"
 
 
 def test_second_call_is_refused(trial, new_flow):

@@ -168,6 +168,20 @@ def test_timestamps_stay_in_the_error_queue(flow, mailbox):
     assert [entry.data for entry in flow.ledger.other_errors] == keys
 
 
+@on("virtio", family="ipv4")
+def test_search_among_other_entries_is_bounded(flow, mailbox):
+    """A completion behind more than 32 other entries is left to the error queue."""
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, TIMESTAMPS)
+    for stamps, returned in ((32, [0]), (1, [])):
+        for _ in range(stamps):
+            flow.send(100, PLAIN, control=[STAMP_THIS])
+        flow.settle()
+        flow.send(1000)
+        flow.settle()
+        assert ids(mailbox.send(1000, PLAIN)) == returned
+    assert ids(flow.completions()) == [1]
+
+
 @on("virtio", protocol="udp")
 def test_network_error_stays_in_the_error_queue(flow, mailbox):
     """An error between two completions is neither returned as one nor lost."""

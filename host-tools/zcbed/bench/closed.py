@@ -16,13 +16,18 @@ from zcbed.guest.sockets import Socket, inet_address
 from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, SENDER
 from zcbed.net.capture import packet_socket
 from zcbed.net.device import Device
-from zcbed.zerocopy.abi import SO_RCVBUFFORCE, SO_SNDBUFFORCE
+from zcbed.zerocopy.abi import (
+    SO_RCVBUFFORCE,
+    SO_SNDBUFFORCE,
+    TCP_QUEUE_SEQ,
+    TCP_REPAIR,
+    TCP_REPAIR_QUEUE,
+)
 from zcbed.zerocopy.sender import Sender
 from zcbed.zerocopy.trial import Trial
 
 REVERTS = ("no-sg", "no-csum", "ipsec", "capture", "loopback")
 
-_TCP_REPAIR, _TCP_REPAIR_QUEUE, _TCP_QUEUE_SEQ = 19, 20, 21
 _TCP_REPAIR_OPTIONS, _TCP_REPAIR_WINDOW = 22, 29
 _RECEIVE_QUEUE, _SEND_QUEUE, _OPTION_WINDOW_SCALE = 1, 2, 3
 _SEQUENCE, _WINDOW_SCALE, _WINDOW = 1000, 14, 0x4000
@@ -120,15 +125,15 @@ class ClosedPath:
             _WINDOW << _WINDOW_SCALE,
         )
         option(socket.TCP_MAXSEG, mss)
-        option(_TCP_REPAIR, 1)
+        option(TCP_REPAIR, 1)
         for queue in (_RECEIVE_QUEUE, _SEND_QUEUE):
-            option(_TCP_REPAIR_QUEUE, queue)
-            option(_TCP_QUEUE_SEQ, _SEQUENCE)
+            option(TCP_REPAIR_QUEUE, queue)
+            option(TCP_QUEUE_SEQ, _SEQUENCE)
         sock.queue_connect(peer)
         scales = _WINDOW_SCALE | _WINDOW_SCALE << 16
         option(_TCP_REPAIR_OPTIONS, struct.pack("2I", _OPTION_WINDOW_SCALE, scales))
         option(_TCP_REPAIR_WINDOW, struct.pack("5I", _SEQUENCE, window, window, 65535, _SEQUENCE))
-        option(_TCP_REPAIR, -1)
+        option(TCP_REPAIR, -1)
 
 
 def _ack(injector: Socket, case: Case, port: int) -> Struct:
