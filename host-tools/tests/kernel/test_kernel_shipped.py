@@ -9,6 +9,7 @@ from zcbed.kernel.arch import X86_64
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.patches import read_series
 from zcbed.kernel.recipe import make_recipe
+from zcbed.kernel.series import base_request, series_steps
 
 pytestmark = pytest.mark.parametrize("series", ["zc-notification", "splice-pair"])
 
@@ -20,6 +21,14 @@ def test_name_gives_the_patches_and_the_fragment(series):
     assert all("EXPERIMENTAL" in patch.origin.read_text() for patch in patches)
     recipe = make_recipe(KernelRequest(), X86_64, patches[-1].fragments)
     assert recipe.flavour == {"zc-notification": "x86_64", "splice-pair": "x86_64-btf"}[series]
+
+
+def test_base_and_steps_differ_only_by_the_option_of_the_series(series):
+    request = KernelRequest("debian-source:6.12", (series,))
+    requests = [base_request(request), *(step.request for step in series_steps(request))]
+    base, *steps, whole = (make_recipe(each, X86_64, ()).options for each in requests)
+    assert steps == [base, base]
+    assert len(whole.items() ^ base.items()) == 1
 
 
 @pytest.mark.parametrize("command", ["run", "check", "build"])

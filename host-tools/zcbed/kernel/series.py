@@ -7,6 +7,7 @@ from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.patches import Patch, read_series
 from zcbed.kernel.prebuilt import find_image
 from zcbed.kernel.record import FORMAT
+from zcbed.kernel.shipped import base_fragments
 from zcbed.kernel.spec import WORKING_FILES, SourceTree, parse_spec
 from zcbed.resources import cached, digest
 
@@ -21,6 +22,8 @@ class Step:
 def base_request(request: KernelRequest) -> KernelRequest:
     """The same source and config without the patches."""
     spec = parse_spec(request)
+    # Or the verdict would charge a series with the cost of the options that it needs.
+    request = replace(request, fragments=base_fragments(request.patches) + request.fragments)
     if isinstance(spec, SourceTree) and spec.revision is None and find_image(spec.directory):
         # On its own the name would select the user's build, which has another config.
         return replace(request, spec=f"{spec.directory}@{WORKING_FILES}", patches=())
@@ -40,10 +43,10 @@ def series_steps(request: KernelRequest) -> list[Step]:
     """One step for each patch. The requests name files, so their `arguments()` can be typed."""
     steps = []
     files: tuple[str, ...] = ()
-    fragments: tuple[str, ...] = ()
+    fragments = base_fragments(request.patches)
     for patch in read_series(request.patches):
         files += (str(_as_file(patch)),)
-        fragments += tuple(map(str, patch.fragments))
+        fragments = tuple(dict.fromkeys([*fragments, *map(str, patch.fragments)]))
         so_far = replace(request, patches=files, fragments=fragments + request.fragments)
         steps.append(Step(patch.title, so_far))
     return steps

@@ -21,6 +21,12 @@ def find_series(argument: str) -> Path | None:
     return shipped_series().get(argument.strip().lower())
 
 
+def base_fragments(arguments: Iterable[str]) -> tuple[str, ...]:
+    """The options that the series among these `--patch` arguments need, but do not add."""
+    files = (series / "base.config" for series in map(find_series, arguments) if series)
+    return tuple(str(file) for file in files if file.is_file())
+
+
 def refuse_base(arguments: Iterable[str], misfit: str) -> None:
     """If a shipped series is among these `--patch` arguments, say what it needs instead."""
     if series := next(filter(None, map(find_series, arguments)), None):
