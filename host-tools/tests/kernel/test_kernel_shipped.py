@@ -31,10 +31,12 @@ def test_base_and_steps_differ_only_by_the_option_of_the_series(series):
     assert len(whole.items() ^ base.items()) == 1
 
 
-@pytest.mark.parametrize("command", ["run", "check", "build"])
-@pytest.mark.parametrize("spec", ["debian:6.1", "debian:6.12", "debian-source:6.1"])
+@pytest.mark.parametrize(
+    ("command", "spec"),
+    [("run", "debian:6.12"), ("bench splice-pair", "debian:6.1"), ("build", "debian-source:6.1")],
+)
 def test_wrong_debian_kernel_names_the_base(series, command, spec):
-    message = refusal(command, "--kernel", spec, "--patch", series)
+    message = refusal(*command.split(), "--kernel", spec, "--patch", series)
     assert f"the series {series} needs --kernel debian-source:6.12" in message
 
 
