@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zcbed.errors import ZcbedError
-from zcbed.explain.causes import ORPHAN, PIN, RECEIVE, SEND, first_copy
+from zcbed.explain.causes import ORPHAN, PIN, RECEIVE, SEND, first_copy, without_strays
 from zcbed.explain.events import MARK, Event, parse_trace
 from zcbed.explain.model import Send, Survey
 from zcbed.explain.text import describe_survey
@@ -59,6 +59,12 @@ def test_headers_and_what_the_peers_nic_received_are_not_the_payload():
     arrival = Event(RECEIVE, "len=1040", ["virtnet_poll"])
     assert first_copy([*PINNED, read(176, "a"), arrival, read(1000, "b")], 1000) is None
     assert first_copy([*PINNED, read(120, "a")], 120).function == "a"
+
+
+def test_a_frame_that_arrives_during_the_hold_does_not_hide_a_later_copy():
+    arrival, copy = Event(RECEIVE, "len=140", ["virtnet_poll"]), read(120, "a")
+    assert first_copy(without_strays([*PINNED, arrival, Event(MARK), copy]), 120).function == "a"
+    assert first_copy(without_strays([*PINNED, Event(MARK), arrival, copy]), 120) is None
 
 
 def test_the_packets_own_copy_counts_before_an_onlookers():

@@ -85,6 +85,12 @@ def first_copy(events: Sequence[Event], size: int = _MORE_THAN_HEADERS) -> Copy 
     return min(copies, key=lambda copy: copy.for_onlooker, default=None)
 
 
+def without_strays(events: Sequence[Event]) -> list[Event]:
+    """For a packet that is held until the mark: what a NIC receives before that is another."""
+    mark = next(index for index, event in enumerate(events) if event.name == MARK)
+    return [*(event for event in events[:mark] if event.name != RECEIVE), *events[mark:]]
+
+
 def _copies(events: Sequence[Event]) -> Iterator[Copy]:
     shared = marked = False
     for index, event in enumerate(events):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from zcbed.errors import KernelFailure, MissingFeature
-from zcbed.explain.causes import SMALLEST_PAYLOAD, first_copy, was_pinned
+from zcbed.explain.causes import SMALLEST_PAYLOAD, first_copy, was_pinned, without_strays
 from zcbed.explain.health import watching_health
 from zcbed.explain.model import Send, Shape, Survey
 from zcbed.explain.tracer import Tracer, Untraceable
@@ -99,5 +99,8 @@ def _trace_send(flow: Flow, shape: Shape, buffer: Buffer, tracer: Tracer) -> Sen
         byte = flow.received()[at]
         send.ee_code = "copied" if flow.completions()[0].copied else "zerocopy"
     send.peer_got = "old" if byte == old[at] else "new" if byte == new[at] else "other"
-    send.pinned, send.first_copy = was_pinned(events), first_copy(events, len(buffer))
+    send.pinned, send.first_copy = (
+        was_pinned(events),
+        first_copy(without_strays(events), len(buffer)),
+    )
     return send
