@@ -122,7 +122,7 @@ def test_stream_is_exact_around_holds(pair, cell):
 @pytest.mark.boot(TWO_CPUS)
 @pytest.mark.parametrize(("seed", "directions", "budget"), [(1, 1, 0), (2, 1, 50), (3, 2, 0)])
 def test_stream_is_exact_on_two_cpus(pairing, new_flow, seed, directions, budget):
-    """With writer and reader on two CPUs, the stream is exact across hundreds of switches."""
+    """With writer and reader on two CPUs, the stream is exact between ring and TCP."""
     flow = new_flow(connect=False)
     pairing.poll_on(flow.peer_port, budget)
     flow.connect()
