@@ -10,9 +10,10 @@ from commands import refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from zcbed.bench.catalog import BENCHMARKS
 from zcbed.bench.gate import gate
 from zcbed.bench.model import load_measurement
-from zcbed.bench.tables import as_csv, break_even
+from zcbed.bench.tables import as_csv, break_even, describe_measurement
 
 STORED = Path(__file__).with_name("bench-v1.json")
 
@@ -24,10 +25,26 @@ def changed(index, phase, factor):
     return measurement
 
 
-def test_version_1_is_read_whole():
-    stored = json.loads(STORED.read_text())
-    read = json.loads(load_measurement(STORED).model_dump_json())
+@pytest.mark.parametrize("file", [STORED, STORED.with_name("bench-v2.json")])
+def test_each_version_is_read_whole(file):
+    stored = json.loads(file.read_text())
+    read = json.loads(load_measurement(file).model_dump_json(exclude_unset=True))
     assert read == stored | {"started": read["started"]}
+
+
+def test_rows_of_version_1_are_those_of_the_error_queue():
+    cases = {row.case for row in load_measurement(STORED).rows}
+    assert cases and cases <= {
+        c for c in BENCHMARKS["notification"].cases if c.channel == "errqueue"
+    }
+
+
+def test_ring_is_shown_beside_the_posts_figures():
+    measurement = load_measurement(STORED.with_name("bench-v2.json"))
+    plain, ring, *_ = measurement.rows
+    *_, line = describe_measurement(measurement).splitlines()
+    assert line.split()[:3] == ["1024", f"{plain.system:.0f}", f"{plain.system / ring.system:.2f}"]
+    assert line.endswith("2.2 ring, 6.7 ring+poll, 1.6 smc")
 
 
 @pytest.mark.parametrize("phase", ["send", "peer", "read", "system"])
@@ -81,7 +98,7 @@ def test_unknown_benchmark():
         ('"instructions"', '"time"', "meter is 'time', not 'instructions'"),
         ('"x86_64"', '"aarch64"', "architecture is 'aarch64', not 'x86_64'"),
         ("emulator version ", "emulator version 1", "QEMU version is"),
-        ('"version": 1', '"version": 2', "upgrade zcbed"),
+        ('"version": 1', '"version": 3', "upgrade zcbed"),
         ('"gated": true', '"gated": false', "no gated rows"),
         ('"rows"', '"lines"', "is damaged"),
     ],

@@ -4,6 +4,7 @@ import argparse
 import os
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.spec import parse_spec
 from zcbed.net.topology import load_topologies
 from zcbed.options import (
     SuiteOptions,
@@ -42,6 +43,8 @@ def execute(args: argparse.Namespace) -> int:
     if args.list:
         print("\n".join(map(full_id, collect_tests(options, args.keyword, args.tests))))
         return 0
+    if options.kernel.patches:
+        parse_spec(options.kernel)  # A wrong base need not wait for the tests to be collected.
     flags = ["--tb=no", "-rN", "--no-header", "-v" if args.verbose else "-qq", *["-x"] * args.stop]
     jobs = _jobs(args, options)
     if jobs > 1 and (args.jobs or options.known_faults):
