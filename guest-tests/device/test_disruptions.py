@@ -104,8 +104,14 @@ def test_ring_teardown_completes_every_send(trial, path, disruption):
     check_loss_completes(trial, disruption)
 
 
+@pytest.fixture
+def own_path(_zcbed_testbed):
+    """A lost packet pins its route, which kmemleak would charge to the test that first used it."""
+    _zcbed_testbed.lab.discard_path()
+
+
 @on("virtio-no-napi-tx", protocol="udp", family="ipv4")
-def test_ring_teardown_frees_an_orphaned_packet(flow):
+def test_ring_teardown_frees_an_orphaned_packet(own_path, flow):
     """Without napi_tx the last packet stays in the ring, and completes when that is torn down."""
     flow.path.spoiled = True
     flow.send(1000)
