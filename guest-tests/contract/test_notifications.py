@@ -20,8 +20,7 @@ FRAGMENTED = 3000
 
 
 def set_recverr(flow, enabled):
-    domain = socket.AF_INET if flow.family == "ipv4" else socket.AF_INET6
-    flow.socket.set_option(*ERROR_CHANNELS[domain], enabled)
+    flow.socket.set_option(*flow.ledger.channel, enabled)
 
 
 def send_and_settle(flow, *sizes):

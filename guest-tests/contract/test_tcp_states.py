@@ -8,13 +8,19 @@ import pytest
 from zcbed.guest.sockets import inet_address
 from zcbed.net.sock_diag import destroy_socket
 from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids, on
-from zcbed.zerocopy.abi import TCP_FASTOPEN_CONNECT, TCP_FASTOPEN_NO_COOKIE, TCP_MD5SIG
+from zcbed.zerocopy.abi import (
+    TCP_FASTOPEN_CONNECT,
+    TCP_FASTOPEN_NO_COOKIE,
+    TCP_MD5SIG,
+    TCP_REPAIR,
+    TCP_REPAIR_QUEUE,
+)
 from zcbed.zerocopy.scripted import MSS
 
 pytestmark = on("virtio", protocol="tcp")
 
 CLIENT, SERVER, WITHOUT_COOKIE, ON_EVERY_LISTENER = 0x1, 0x2, 0x200, 0x400
-TCP_REPAIR, TCP_REPAIR_QUEUE, RECEIVE_QUEUE, SEND_QUEUE = 19, 20, 1, 2
+RECEIVE_QUEUE, SEND_QUEUE = 1, 2
 ENDINGS = {
     "reset": (lambda peer: peer.reset(), "ECONNRESET"),
     "disconnect": (lambda peer: peer.disconnect(), "ECONNRESET"),

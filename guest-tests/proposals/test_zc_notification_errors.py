@@ -10,7 +10,7 @@ from zcbed.proposals.abi import NATIVE
 from zcbed.proposals.zc_notification import ADDRESS, TYPES, Mailbox, info_size
 from zcbed.testing import PLAIN, ids, on
 
-PROT_NONE, READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
+PROT_NONE = 0
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_failed_send_loses_nothing(flow, owed, mailbox, variant, failure):
 
 
 @on("virtio")
-def test_malformed_arguments_are_refused(trial, flow, owed, mailbox, variant):
+def test_malformed_arguments_are_refused(flow, owed, mailbox, variant):
     """Too small an array, a count beyond it or a wrong length gives EINVAL."""
     if variant == "inline":
         malformed = [bytes(size) for size in (0, 3, info_size(1) - 1)]

@@ -16,7 +16,8 @@ UDP_SIZES = (1400, 4096, 8192, 16384, 32768, 65507)
 MESSAGE_SIZES, THREADS = (64, 512, 4096, 65536), (1, 2, 4, 8)
 BOTH: tuple[Method, ...] = ("copy", "zerocopy")
 MOVEMENTS: tuple[Method, ...] = ("8 sends", "8 iovecs", "zerocopy")
-LOCAL_PATHS = LO, BRIDGED = "lo", "veth-bridge"
+BRIDGED = "veth-bridge"
+LOCAL_PATHS = ("lo", BRIDGED)
 LOCAL_SIZES = (1, 64, 1024, 4096, 16384, 65536)
 TRANSPORTS: tuple[Method, ...] = ("plain", "ring", "ring+poll", "smc")
 PATTERNS = ("request-response", "stream")

@@ -99,8 +99,6 @@ def _trace_send(flow: Flow, shape: Shape, buffer: Buffer, tracer: Tracer) -> Sen
         byte = flow.received()[at]
         send.ee_code = "copied" if flow.completions()[0].copied else "zerocopy"
     send.peer_got = "old" if byte == old[at] else "new" if byte == new[at] else "other"
-    send.pinned, send.first_copy = (
-        was_pinned(events),
-        first_copy(without_strays(events), len(buffer)),
-    )
+    send.pinned = was_pinned(events)
+    send.first_copy = first_copy(without_strays(events), len(buffer))
     return send

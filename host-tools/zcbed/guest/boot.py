@@ -172,15 +172,9 @@ def _hardware(kernel: Kernel, spec: MachineSpec, accel: str) -> Sequence[str]:
     machine, cpu = ("pc", "qemu64,+svm,+npt") if x86 else ("virt", "cortex-a72")
     # Whoever tells the kernel how many CPUs to use wants them there.
     asked = re.findall(r"(?<!\S)nr_cpus=([1-8])(?!\S)", " ".join(spec.boot_arguments))
+    cpus = asked[-1] if asked else str(spec.cpus)
     return (
-        *(
-            "-machine",
-            machine,
-            "-smp",
-            asked[-1] if asked else str(spec.cpus),
-            "-m",
-            str(spec.memory_mib),
-        ),
+        *("-machine", machine, "-smp", cpus, "-m", str(spec.memory_mib)),
         *("-accel", "kvm" if accel == "kvm" else "tcg,tb-size=256"),
         *("-cpu", "host" if accel == "kvm" else cpu),
     )

@@ -50,9 +50,11 @@ def inet_address(host: str, port: int) -> bytes:
     return struct.pack("H", socket.AF_INET) + struct.pack("!H4s8x", port, socket.inet_aton(host))
 
 
-def pack_control(messages: Sequence[ControlMessage]) -> bytes:
+def pack_control(messages: Sequence[ControlMessage], word: str = "N") -> bytes:
+    """`word` is the caller's size_t, in `struct` notation."""
+    header, alignment = struct.Struct(f"{word}ii"), struct.calcsize(word)
     return b"".join(
-        _CMSG_HEADER.pack(_CMSG_HEADER.size + len(data), level, kind) + data + bytes(-len(data) % 8)
+        header.pack(header.size + len(data), level, kind) + data + bytes(-len(data) % alignment)
         for level, kind, data in messages
     )
 

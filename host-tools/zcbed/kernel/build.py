@@ -17,9 +17,9 @@ from zcbed.kernel.patches import Patch, read_series
 from zcbed.kernel.prebuilt import built_modules, load_kernel
 from zcbed.kernel.recipe import make_recipe
 from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
-from zcbed.kernel.shipped import BASE_VERSION, refuse_base
+from zcbed.kernel.shipped import BASE_VERSION, find_series, refuse_base
 from zcbed.kernel.source import Source, debian_tree, local_tree
-from zcbed.kernel.spec import DebianSource, SourceTree, parse_spec
+from zcbed.kernel.spec import DebianSource, SourceTree, Spec
 from zcbed.kernel.workspace import locked_workspace
 from zcbed.resources import cache_dir, cached, digest
 
@@ -33,7 +33,7 @@ def build_kernel(
     recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
     compiler = toolchain(arch, btf=recipe.options.get("DEBUG_INFO_BTF") == "y")
     source = _open(spec, progress)
-    tree = _patched(source, request, patches)
+    tree = _patched(source, spec, request, patches)
 
     changed: dict[str, tuple[int, ...]] = {}
     covered: list[str] = []
@@ -81,7 +81,9 @@ def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:
     return source
 
 
-def _patched(source: Source, request: KernelRequest, patches: Sequence[Patch]) -> str:
+def _patched(source: Source, spec: Spec, request: KernelRequest, patches: Sequence[Patch]) -> str:
+    if not any(map(find_series, request.patches)):
+        return apply_patches(source.store, source.tree, patches)
     # A series may apply to another version and still not build there, which shows much later.
     makefile = source.store.read("cat-file", "blob", f"{source.tree}:Makefile")
     version = ".".join(re.findall(r"(?m)^(?:VERSION|PATCHLEVEL) = (\d+)", makefile))
@@ -90,7 +92,7 @@ def _patched(source: Source, request: KernelRequest, patches: Sequence[Patch]) -
     try:
         return apply_patches(source.store, source.tree, patches)
     except ZcbedError as error:
-        if isinstance(parse_spec(request), SourceTree):
+        if isinstance(spec, SourceTree):
             refuse_base(request.patches, str(error))
         raise
 

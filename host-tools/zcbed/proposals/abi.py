@@ -1,11 +1,10 @@
 """sendmsg's structures as a 64-bit and as a 32-bit program lays them out."""
 
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from zcbed.guest.process import Call
-from zcbed.guest.sockets import ControlMessage, Socket
+from zcbed.guest.sockets import Socket
 from zcbed.zerocopy.memory import Buffer
 
 _I386_CALLS = {"sendmmsg": 345, "sendmsg": 370}
@@ -19,13 +18,6 @@ class Abi:
     @property
     def control_header(self) -> struct.Struct:
         return struct.Struct(f"{self.word}ii")
-
-    def control(self, messages: Sequence[ControlMessage]) -> bytes:
-        header, alignment = self.control_header, struct.calcsize(self.word)
-        return b"".join(
-            header.pack(header.size + len(data), level, kind) + data + bytes(-len(data) % alignment)
-            for level, kind, data in messages
-        )
 
     def vector(self, buffer: Buffer) -> bytes:
         return struct.pack(2 * self.word, buffer.address, len(buffer))

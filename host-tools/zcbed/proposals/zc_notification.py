@@ -11,7 +11,7 @@ from typing import Literal
 from zcbed.errors import KernelFailure, MissingFeature
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call, GuestError
-from zcbed.guest.sockets import ControlMessage, inet_address, message_header
+from zcbed.guest.sockets import ControlMessage, inet_address, message_header, pack_control
 from zcbed.proposals.abi import COMPAT, NATIVE
 from zcbed.proposals.probing import once_per_kernel
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
@@ -82,10 +82,9 @@ class Mailbox:
         self._pages.write(empty, self._start)
 
         data = empty if variant == "inline" else ADDRESS.pack(self.address, size)
-        control = self._abi.control(
-            [*before, ControlMessage(socket.SOL_SOCKET, TYPES[variant], data), *after]
-        )
-        lead = len(self._abi.control(before)) + self._abi.control_header.size
+        ours = ControlMessage(socket.SOL_SOCKET, TYPES[variant], data)
+        control = pack_control([*before, ours, *after], self._abi.word)
+        lead = len(pack_control(before, self._abi.word)) + self._abi.control_header.size
         self.control = self._pages[(self._start - lead) * (variant == "inline") :][: len(control)]
         self.control.write(control)
 
@@ -109,11 +108,7 @@ class Mailbox:
         payloads = [self._memory.buffer(size) for size in sizes]
         arguments = (self._messages(payloads), len(sizes), MSG_ZEROCOPY | socket.MSG_DONTWAIT)
         count = self._abi.submit(self._sender.socket, "sendmmsg", *arguments).result()
-        for payload in payloads[:count]:
-            self._sender.sent.append(payload.data)
-            self._sender.ledger.issue([payload])
-        if count != len(sizes):
-            raise KernelFailure(f"sendmmsg sent {count} of {len(sizes)} messages")
+        self._sender.record_batch(payloads, sizes[:count])
         return self.take()
 
     def take(self) -> list[Completion]:

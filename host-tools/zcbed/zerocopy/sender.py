@@ -79,11 +79,15 @@ class Sender:
         messages = Struct(MMSGHDR * len(buffers), *fields)
         flags = MSG_ZEROCOPY | socket.MSG_DONTWAIT
         count = self.socket.process.call("sendmmsg", self.socket.fd, messages, len(buffers), flags)
-        for buffer, taken in zip(buffers[:count], messages.values[7::8], strict=False):
-            self.sent.append(buffer.data[:taken])
+        self.record_batch(buffers, messages.values[7::8][:count])
+
+    def record_batch(self, buffers: Sequence[Buffer], taken: Sequence[int]) -> None:
+        """Enter a sendmmsg, given the size of each message that it sent. It must have sent all."""
+        for buffer, size in zip(buffers, taken, strict=False):
+            self.sent.append(buffer.data[:size])
             self.ledger.issue([buffer])
-        if count != len(buffers):
-            raise KernelFailure(f"sendmmsg sent {count} of {len(buffers)} messages")
+        if len(taken) != len(buffers):
+            raise KernelFailure(f"sendmmsg sent {len(taken)} of {len(buffers)} messages")
 
     def try_send(
         self,
