@@ -236,7 +236,7 @@ def test_program_sets_the_budget_for_one_flow(pairing, new_flow):
 
 @pytest.mark.parametrize("event", ["ring", "tcp", "close"])
 def test_busy_poll_ends_with_any_event(pair, event):
-    """However large the budget, a spinning reader sees the ring, TCP's bytes and the end."""
+    """However large the budget, a polling reader gives up its CPU, and then sees what came."""
     pair.receiver.set_option(socket.SOL_SOCKET, SO_BUSY_POLL, FOREVER)
     assert pair.receiver.receive() is None
     if event == "tcp":

@@ -130,10 +130,12 @@ def test_socket_must_have_opted_in(flow, owed, mailbox):
     assert_nothing_happened(flow)
 
 
-def test_socket_without_zerocopy_is_refused(guest, variant):
+def test_socket_without_zerocopy_is_refused(trial, guest, variant):
     """A Unix socket, which has no completions, gives EINVAL."""
+    array = trial.memory.buffer(bytes(info_size(1)))
+    data = array.data if variant == "inline" else ADDRESS.pack(array.address, len(array))
     with guest.initial_namespace.socket(socket.AF_UNIX) as sock:
-        header = message_header([(b".", 1)], control=[message(variant, bytes(16))])
+        header = message_header([(b".", 1)], control=[message(variant, data)])
         assert guest.agent.submit("sendmsg", sock.fd, header, 0).outcome() == "EINVAL"
 
 
