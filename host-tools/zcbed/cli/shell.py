@@ -20,7 +20,7 @@ from zcbed.kernel.gcov import LineHits, add_hits
 from zcbed.kernel.resolve import resolve
 from zcbed.machine.virtme import export_read_only
 from zcbed.net.lab import Lab
-from zcbed.net.path import Path as NetworkPath
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Topology, load_topology
 from zcbed.options import (
     SuiteOptions,

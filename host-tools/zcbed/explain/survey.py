@@ -12,7 +12,7 @@ from zcbed.explain.model import Send, Shape, Survey
 from zcbed.explain.tracer import Tracer, Untraceable
 from zcbed.guest.process import GuestError
 from zcbed.net.lab import Lab
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import FAMILIES, PROTOCOLS, Family, Protocol, Topology
 from zcbed.zerocopy.flow import SEGMENT_SIZE, Flow
 from zcbed.zerocopy.memory import Buffer
@@ -70,7 +70,7 @@ def take_surveys(lab: Lab, topologies: Iterable[Topology], wanted: Selection) ->
         yield survey
 
 
-def trace_sends(path: Path, tracer: Tracer, wanted: Selection) -> Iterator[Send]:
+def trace_sends(path: NetworkPath, tracer: Tracer, wanted: Selection) -> Iterator[Send]:
     families = [family for family in wanted.families if family in path.families]
     if not families:
         raise MissingFeature("the kernel lacks CONFIG_IPV6")

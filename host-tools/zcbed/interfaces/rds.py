@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Struct
+from zcbed.guest.checks import Checks
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import Call
 from zcbed.guest.sockets import ControlMessage, Message, Socket, inet_address, message_header
@@ -142,7 +143,7 @@ class RdsFlow:
         )
         return found
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         if not self.socket.closed:
             self.cookies()
         check_freed(self.guest, self._sockets_before, self.socket, self.receiver)

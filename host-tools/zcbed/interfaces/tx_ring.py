@@ -4,6 +4,7 @@ import mmap
 import socket
 import struct
 
+from zcbed.guest.checks import Checks
 from zcbed.guest.injection import Injection
 from zcbed.guest.process import BackgroundCall, Call
 from zcbed.guest.sockets import Socket
@@ -110,7 +111,7 @@ class TxRing:
         option = (_SOL_PACKET, _PACKET_TX_RING, bytes(16), 16)
         return self._guest.agent.submit("setsockopt", self.socket.fd, *option).outcome()
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         patience = self._guest.patience
         if self._mapped:
             patience.until(lambda: "sending" not in self.statuses(), "a slot is never given back")

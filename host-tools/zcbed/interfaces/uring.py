@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from zcbed.errors import KernelFailure, MissingFeature
 from zcbed.guest.arguments import timespec
+from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Worker
 from zcbed.guest.sockets import ControlMessage, Socket, message_header
@@ -202,7 +203,7 @@ class Ring:
         self.queues.close()
         self._guest.timeline.append("close the ring")
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         """Check that every CQE comes, and that the user ends up charged with nothing."""
         patience = self._guest.patience
         if self._worker and not self._worker.alive:

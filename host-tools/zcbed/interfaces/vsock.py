@@ -5,6 +5,7 @@ import struct
 
 from zcbed.errors import MissingFeature
 from zcbed.guest.arguments import Out, Struct
+from zcbed.guest.checks import Checks
 from zcbed.guest.sockets import Socket
 from zcbed.interfaces.leaks import check_freed
 from zcbed.zerocopy.abi import SO_ZEROCOPY
@@ -66,10 +67,10 @@ class VsockFlow(Sender):
         check_unpoisoned(self.memory, data, "the peer")
         return data
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         if not self.receiver.closed:
             self.received()
-        super().audit()
+        super().audit(check)
         check_freed(self.guest, self._sockets_before, self.socket, self.receiver)
 
     def dispose(self) -> None:

@@ -1,8 +1,8 @@
 """The guest and the path that tests share, for as long as both are sound."""
 
 import dataclasses
-import pathlib
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Self
 
 from zcbed.errors import MissingFeature, ZcbedError
@@ -12,7 +12,7 @@ from zcbed.guest.patience import Patience
 from zcbed.kernel.model import Kernel
 from zcbed.machine.virtme import qemu_name
 from zcbed.net.nic import check_nic_options, prepare_nics
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Topology
 from zcbed.net.wire import Wire, load_scapy
 
@@ -26,7 +26,7 @@ class Lab:
         kernel: Kernel,
         spec: MachineSpec,
         topologies: Iterable[Topology] = (),
-        log_directory: pathlib.Path | None = None,
+        log_directory: Path | None = None,
         log_prefix: str = "console",
     ) -> None:
         """`topologies` are all that `path` may be asked for, since their NICs exist from boot."""
@@ -41,12 +41,12 @@ class Lab:
         self.accel: str | None = None
         self.network: str | None = None
         self.notes: list[str] = []
-        self.console_logs: list[pathlib.Path] = []
+        self.console_logs: list[Path] = []
         self.boot_failed = False
         self.before_discard: list[Callable[[Guest], None]] = []
         """Called with each guest before it ends. The guest may be dead already."""
         self.current_guest: Guest | None = None
-        self.current_path: Path | None = None
+        self.current_path: NetworkPath | None = None
         self.wire: Wire | None = None
         self._log_directory = log_directory
         self._log_prefix = log_prefix
@@ -70,7 +70,7 @@ class Lab:
             self.boot_failed = False
         return self.current_guest
 
-    def path(self, topology: Topology, boot_arguments: Sequence[str] = ()) -> Path:
+    def path(self, topology: Topology, boot_arguments: Sequence[str] = ()) -> NetworkPath:
         if topology in self._unusable:
             raise self._unusable[topology].with_traceback(None)
         if self._lasting_modules - set(topology.file.loads):
@@ -86,7 +86,7 @@ class Lab:
                 if topology.file.nic and not self._nics_prepared:
                     prepare_nics(guest)
                     self._nics_prepared = True
-                self.current_path = Path(guest, topology, self.wire)
+                self.current_path = NetworkPath(guest, topology, self.wire)
             except (ZcbedError, MissingFeature) as error:
                 self._unusable[topology] = error
                 raise

@@ -54,7 +54,7 @@ _PROBE_PORT = 9000
 _PROBE = b"zcbed probe"
 
 
-class Path:
+class NetworkPath:
     """Leads from `sender` to `peer`, two namespaces of one guest; loopback has only one."""
 
     def __init__(self, guest: Guest, topology: Topology, wire: Wire) -> None:

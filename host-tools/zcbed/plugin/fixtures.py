@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import pytest
 
+from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.kernel.model import Kernel
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Topology
 from zcbed.plugin.testbed import TESTBED, Cell, Testbed, boot_arguments_of, cell_of
 from zcbed.zerocopy.flow import Flow
@@ -29,6 +30,12 @@ def _zcbed_cell(request: pytest.FixtureRequest, _zcbed_testbed: Testbed) -> Cell
 def kernel(_zcbed_testbed: Testbed) -> Kernel:
     """The kernel under test."""
     return _zcbed_testbed.kernel
+
+
+@pytest.fixture
+def check(_zcbed_testbed: Testbed) -> Checks:
+    """Records failures, so that the test goes on to its later checks."""
+    return _zcbed_testbed.check
 
 
 @pytest.fixture
@@ -61,7 +68,7 @@ def guest(trial: Trial) -> Guest:
 
 
 @pytest.fixture
-def path(trial: Trial, topology: Topology) -> Path:
+def path(trial: Trial, topology: Topology) -> NetworkPath:
     """The topology, set up in the guest."""
     return trial.path
 

@@ -9,6 +9,7 @@ from collections.abc import Generator
 import pytest
 
 from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
+from zcbed.guest.checks import Checks
 from zcbed.guest.guest import KernelBug
 from zcbed.guest.process import GuestError
 from zcbed.kernel.decode import decode_splat
@@ -38,7 +39,7 @@ class Judge:
         if not self._testbed.active:
             return (yield)
         item.stash[RESULT] = new_result(item)
-        self._testbed.trial = None
+        self._testbed.trial, self._testbed.check = None, Checks()
         try:
             return (yield)
         except _OUTCOME_EXCEPTIONS as error:
@@ -51,6 +52,8 @@ class Judge:
             return (yield)
         try:
             yield
+            for failure in self._testbed.check.failures:
+                raise failure
             if trial := self._testbed.trial:
                 trial.finish(audit=True)
                 trial.guest.check_health()

@@ -10,6 +10,7 @@ import pytest
 
 from zcbed.errors import ZcbedError
 from zcbed.guest.boot import MachineSpec
+from zcbed.guest.checks import Checks
 from zcbed.kernel.model import Kernel
 from zcbed.kernel.resolve import resolve
 from zcbed.net.lab import Lab
@@ -59,6 +60,7 @@ class Testbed:
         """Why no test can run."""
         self.needed_topologies: list[Topology] = []
         self.trial: Trial | None = None
+        self.check = Checks()
         self.started_lab: Lab | None = None
 
     @functools.cached_property

@@ -1,11 +1,11 @@
 """Play a scenario for a reader: trace what prevented an effect, and keep the files."""
 
 import re
-from pathlib import Path as FilePath
+from pathlib import Path
 
 from zcbed.explain.causes import first_copy, was_pinned
 from zcbed.explain.tracer import Tracer, Untraceable
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Family
 from zcbed.net.wire import write_pcap
 from zcbed.report.directory import write_file
@@ -15,7 +15,9 @@ from zcbed.repro.text import describe_report
 from zcbed.zerocopy.trial import Trial
 
 
-def perform(scenario: Scenario, path: Path, family: Family, out: FilePath | None = None) -> Report:
+def perform(
+    scenario: Scenario, path: NetworkPath, family: Family, out: Path | None = None
+) -> Report:
     if out:
         for earlier in out.glob(f"{scenario.name}[.-]*"):
             if re.fullmatch(r"\.json|\.txt|-\d+-(wire|guest)\.pcap", _suffix(earlier, scenario)):
@@ -39,7 +41,7 @@ def perform(scenario: Scenario, path: Path, family: Family, out: FilePath | None
     return report
 
 
-def _suffix(file: FilePath, scenario: Scenario) -> str:
+def _suffix(file: Path, scenario: Scenario) -> str:
     return file.name.removeprefix(scenario.name)
 
 
@@ -64,7 +66,7 @@ def _trace(prevented: list[tuple[Case, CaseResult]], trial: Trial, family: Famil
                 result.prevented_by = "cause unknown, since no probe saw the send"
 
 
-def _write_pcaps(out: FilePath, stem: str, played: Played) -> None:
+def _write_pcaps(out: Path, stem: str, played: Played) -> None:
     names = played.result.pcaps
     names.append(f"{stem}-wire.pcap")
     write_pcap(out / names[-1], played.wire)

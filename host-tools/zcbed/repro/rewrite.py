@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from functools import partial
 
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Protocol, Segments
 from zcbed.repro.scenario import Case, Scenario
 from zcbed.repro.take import CONTENTS, Take, preview
@@ -45,7 +45,7 @@ def write_while_held(
 
 
 @contextlib.contextmanager
-def _payload_rules(path: Path) -> Iterator[None]:
+def _payload_rules(path: NetworkPath) -> Iterator[None]:
     """Both rules drop a packet that has the new word at an offset."""
     path.guest.require("NF_TABLES", "NF_TABLES_INET", "NET_SCH_INGRESS")
     path.guest.require("NET_CLS_U32", "NET_ACT_GACT")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Family, Topology, load_topology
 from zcbed.net.wire import Frame
 from zcbed.repro.model import CaseResult, Report, Role
@@ -27,13 +27,15 @@ class Scenario:
     cases: tuple[Case, ...]
     topologies: tuple[str, ...] = ("virtio",)
     """Where it can be played. The first is the default."""
-    setting: Callable[[Path], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    setting: Callable[[NetworkPath], contextlib.AbstractContextManager[object]] = (
+        contextlib.nullcontext
+    )
     """What all cases need, such as rules."""
 
     def load_topologies(self) -> dict[str, Topology]:
         return {topology.name: topology for topology in map(load_topology, self.topologies)}
 
-    def report(self, path: Path, family: Family, cases: list[CaseResult]) -> Report:
+    def report(self, path: NetworkPath, family: Family, cases: list[CaseResult]) -> Report:
         return Report(
             scenario=self.name,
             summary=self.summary,

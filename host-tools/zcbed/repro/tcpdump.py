@@ -6,14 +6,14 @@ from functools import partial
 
 from zcbed.net.capture import ANY_DEVICE, Tap, Tcpdump, captured_payload
 from zcbed.net.device import Device
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import PROTOCOLS
 from zcbed.repro.scenario import Case, Scenario
 from zcbed.repro.take import Take
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN
 from zcbed.zerocopy.flow import Flow
 
-Place = Callable[[Path], Device]
+Place = Callable[[NetworkPath], Device]
 
 
 def _captured(take: Take, tcpdump: Tcpdump, flow: Flow) -> bytes:
@@ -51,7 +51,7 @@ def _copied_during_capture(take: Take) -> bool:
     return all(during == "copied" for _, during, _ in _codes_around_capture(take, _on_path))
 
 
-def _on_path(path: Path) -> Device:
+def _on_path(path: NetworkPath) -> Device:
     return path.device
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
+from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import BackgroundCall, Process, Worker
 from zcbed.guest.sockets import Socket, inet_address
@@ -176,12 +177,12 @@ class Bench:
         )
         return call.blocks()
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         for hold in self._holds:
             hold.release()
         for ring in self._rings:
             if _alive(ring):
-                ring.audit()
+                ring.audit(check)
         self.arrived()
         self.guest.patience.until(lambda: not self._uncounted(), self._uncounted)
         self._sound = True

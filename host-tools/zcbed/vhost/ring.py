@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from zcbed.errors import KernelFailure
+from zcbed.guest.checks import Checks
 from zcbed.guest.process import BackgroundCall
 from zcbed.vhost import device as vhost
 from zcbed.vhost import vring
@@ -168,7 +169,7 @@ class Ring:
         for placed in self._in_flight.values():
             placed.whole.poison()
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         if self.abandoned or not self.device.open:
             return
         self.drain()

@@ -6,11 +6,12 @@ import socket
 from collections.abc import Iterator
 
 from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
+from zcbed.guest.checks import Checks
 from zcbed.guest.process import GuestError, Process
 from zcbed.guest.sockets import inet_address
 from zcbed.net.addresses import ADDRESS_FAMILIES
 from zcbed.net.hold import Lane
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Expectation, Family, Protocol, Segments
 from zcbed.net.wire import payload_of
 from zcbed.zerocopy.abi import PLAIN, SO_RCVBUFFORCE, SO_SNDBUFFORCE, UDP_SEGMENT
@@ -30,7 +31,7 @@ class Flow(Sender):
 
     def __init__(
         self,
-        path: Path,
+        path: NetworkPath,
         memory: Memory,
         protocol: Protocol,
         family: Family,
@@ -196,9 +197,9 @@ class Flow(Sender):
         wire.wait(lambda: len(payload()) >= size, "sent data did not reach the wire")
         return payload()
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         """Also check that nothing written after a completion got out."""
-        super().audit()
+        super().audit(check)
         if not self.receiver.closed and (self.protocol, self.receiver) != ("tcp", self.listener):
             with contextlib.suppress(GuestError):  # The test may have reset the connection.
                 self._read_arrivals(0)

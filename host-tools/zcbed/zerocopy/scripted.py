@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
 from zcbed.guest.arguments import Struct
+from zcbed.guest.checks import Checks
 from zcbed.guest.sockets import MMSGHDR, inet_address
 from zcbed.net.addresses import ADDRESS_FAMILIES, HASTY_PEER, SCRIPTED_PEER, SENDER
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Family
 from zcbed.net.wire import load_scapy, payload_of
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SIOCOUTQ, SIOCOUTQNSD, SO_SNDBUFFORCE
@@ -38,7 +39,7 @@ class ScriptedFlow(Sender):
 
     def __init__(
         self,
-        path: Path,
+        path: NetworkPath,
         memory: Memory,
         family: Family,
         *,
@@ -185,11 +186,11 @@ class ScriptedFlow(Sender):
         if early := set(ids(found)) - set(due):
             raise KernelFailure(f"ids completed while TCP still needs them: {describe_ids(early)}")
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         """Also check that whatever left, however often, is what was sent."""
         if not self.socket.closed and self.is_open() and self.unacknowledged():
             self.disconnect()
-        super().audit()
+        super().audit(check)
         stream = b"".join(self.sent)
         if not self.memory.rewritten and len(stream) <= _COMPARED_SIZE:
             for offset, data in self._segments():

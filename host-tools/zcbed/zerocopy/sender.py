@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Pointer, Struct, iovecs
+from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call, GuestError, errno_name
 from zcbed.guest.sockets import MMSGHDR, ControlMessage, MemoryInfo, Socket, message_header
@@ -199,7 +200,7 @@ class Sender:
         self.socket.process.sync()
         self.guest.timeline.append("close")
 
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         """Check that every id completes, and that the socket ends up charged with nothing."""
         if self.socket.closed or not getattr(self.socket.process, "alive", True):
             return

@@ -8,11 +8,12 @@ from typing import Any, Self, TypeVar
 from typing import Protocol as Interface
 
 from zcbed.errors import ZcbedError
+from zcbed.guest.checks import Checks
 from zcbed.guest.guest import LOCKED_MEMORY_LIMIT, Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import Process, Worker
 from zcbed.guest.sockets import inet_address
-from zcbed.net.path import Path
+from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Family, Protocol
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
 from zcbed.zerocopy.flow import Flow, check_unpoisoned
@@ -24,7 +25,7 @@ _SMALLEST_CHARGE = 2
 
 
 class Audited(Interface):
-    def audit(self) -> None:
+    def audit(self, check: Checks) -> None:
         """Fail if the kernel still owes something."""
 
     def dispose(self) -> None:
@@ -36,9 +37,10 @@ ResourceT = TypeVar("ResourceT")
 
 
 class Trial:
-    def __init__(self, guest: Guest, path: Path | None = None) -> None:
+    def __init__(self, guest: Guest, path: NetworkPath | None = None) -> None:
         self.guest = guest
         self._path = path
+        self.check = Checks()
         self.memory = Memory(guest)
         self._audited: list[Audited] = []
         self._deferred = contextlib.ExitStack()
@@ -51,7 +53,7 @@ class Trial:
             path.wire.clear()
 
     @property
-    def path(self) -> Path:
+    def path(self) -> NetworkPath:
         if self._path is None:
             raise ZcbedError("this test has no path: it must ask for the `path` or `flow` fixture")
         return self._path
@@ -123,7 +125,7 @@ class Trial:
         try:
             with self._deferred:
                 for subject in self._audited if audit else ():
-                    subject.audit()
+                    subject.audit(self.check)
             if self._path:
                 self._path.remove_holds(settle=audit)
             if audit:
