@@ -5,12 +5,13 @@ import socket
 
 import pytest
 
-from zcbed.net.capture import ANY_DEVICE, Tap, packet_socket, reject_everything, remove_filter
+from zcbed.net.capture import Tap
 from zcbed.net.device import Device
 from zcbed.testing import PLAIN, Completion, on
 from zcbed.zerocopy.abi import UDP_SEGMENT
 
 ETHERTYPES = {"ipv4": 0x0800, "ipv6": 0x86DD}
+SOL_PACKET, PACKET_IGNORE_OUTGOING = 263, 23
 
 
 def ee_codes(flow):
@@ -73,16 +74,16 @@ def test_tap_on_one_of_two_transmissions(flow, tapped):
 
     def tap_if(turn):
         wanted = turn == tapped
-        return packet_socket(flow.guest, flow.path.device) if wanted else contextlib.nullcontext()
+        return Tap(flow.guest, flow.path.device) if wanted else contextlib.nullcontext()
 
-    reject_everything(flow.receiver)
+    flow.receiver.reject_everything()
     with tap_if("transmission"):
         flow.send(buffer := flow.buffer(1000))
         assert flow.completed_so_far() == []
     # TCP does not retransmit a packet that the driver has yet to free.
     flow.guest.patience.until(lambda: not flow.socket.memory().wmem_alloc, "the NIC keeps a packet")
     new = buffer.rewrite()
-    remove_filter(flow.receiver)
+    flow.receiver.reject_everything(False)
     with tap_if("retransmission"):
         flow.send_each([b"."] * 3, PLAIN)  # Their SACKs show the hole.
         assert flow.completions() == [Completion(0, 0, copied=True)]
@@ -101,7 +102,8 @@ def test_unread_local_receiver(flow):
 @on("virtio")
 def test_tap_copies_before_its_filter(flow):
     """A tap on all devices that rejects every packet causes copies, until it is closed."""
-    with packet_socket(flow.guest, Device(flow.path.sender, ANY_DEVICE), reject_all=True):
+    with Tap(flow.guest, Device(flow.path.sender, "any")) as tap:
+        tap.reject_everything()
         assert ee_codes(flow) == ["copied"] * 2
     assert ee_codes(flow) == ["zerocopy"] * 2
 
@@ -115,7 +117,7 @@ def test_taps_that_see_no_outgoing_packet(flow, trial):
         trial.keep(Tap(guest, device, ETHERTYPES[flow.family])),
         trial.keep(Tap(guest, device)),
     ]
-    taps[-1].ignore_outgoing()
+    taps[-1].set_option(SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)
     assert ee_codes(flow) == ["zerocopy"] * 2
     assert [tap.payload(flow.port) for tap in taps] == [b""] * 3
 

@@ -1,6 +1,6 @@
 """A capture in the guest makes the kernel copy."""
 
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.testing import Completion, Tcpdump, on
 
 
@@ -37,7 +37,7 @@ def test_tcpdump_turns_zerocopy_into_copied(path, trial):
 def test_packet_socket_turns_zerocopy_into_copied(path, trial):
     """On every path, an unread packet socket causes copies until it is closed, and no delay."""
     flows = open_flows(trial)
-    with packet_socket(trial.guest, path.device):
+    with Tap(trial.guest, path.device):
         assert send_on_all(flows) == [[Completion(0, 0, copied=True)]] * len(flows)
     assert send_on_all(flows) == undisturbed(flows, 1)
     for flow in flows:

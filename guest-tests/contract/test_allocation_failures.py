@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from zcbed.guest.injection import Injection
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.testing import MSG_ZEROCOPY, Completion, ids, on
 from zcbed.zerocopy.abi import SO_TIMESTAMPING, SOF_TIMESTAMPING_SOFTWARE, SOF_TIMESTAMPING_TX_SCHED
 
@@ -17,7 +17,7 @@ def test_failed_allocation_loses_and_doubles_nothing(new_flow, trial, situation)
     """Whichever allocation fails, a successful send completes once and a failed one never."""
     injection = trial.keep(Injection(trial.guest))
     if situation == "captured":
-        trial.keep(packet_socket(trial.guest, trial.path.device))
+        trial.keep(Tap(trial.guest, trial.path.device))
     for nth in itertools.count(1):
         flow = new_flow()
         buffer = flow.shaped_buffer("many", count=2)
@@ -55,7 +55,7 @@ def test_packet_that_cannot_be_copied_is_dropped(flow, trial):
 def test_capture_that_cannot_copy_gets_nothing(flow, trial, captures):
     """Without memory for the copy, a capture misses the packet, which still leaves intact."""
     injection = trial.keep(Injection(trial.guest))
-    sockets = [trial.keep(packet_socket(trial.guest, flow.path.device)) for _ in range(captures)]
+    sockets = [trial.keep(Tap(trial.guest, flow.path.device)) for _ in range(captures)]
     # The packet waits behind the capture, because the receiving NIC needs memory too.
     with flow.path.held(device=flow.path.nic_device), injection.no_atomic_pages():
         flow.send(1000)
@@ -68,7 +68,7 @@ def test_capture_that_cannot_copy_gets_nothing(flow, trial, captures):
 def test_copy_that_fails_half_way_harms_nothing(flow, trial):
     """Whichever page of a capture's copy is missing, the packet arrives intact and completes."""
     injection = trial.keep(Injection(trial.guest))
-    capture = trial.keep(packet_socket(trial.guest, flow.path.device))
+    capture = trial.keep(Tap(trial.guest, flow.path.device))
     for nth in itertools.count(1):
         buffer = flow.shaped_buffer("many", count=13)
         arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)

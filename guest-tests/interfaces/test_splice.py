@@ -3,7 +3,7 @@
 import functools
 
 from zcbed.interfaces.splice import SPLICE_F_GIFT, sendfile, vmsplice
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.testing import ids, on
 
 SPLICES = (sendfile, vmsplice, functools.partial(vmsplice, flags=SPLICE_F_GIFT))
@@ -44,7 +44,7 @@ def test_an_empty_send_queue_does_not_free_spliced_pages(flow):
 @on("virtio", protocol="tcp", family="ipv4")
 def test_a_capture_shares_spliced_pages_after_the_ack(flow):
     """A packet socket gets no copy of spliced pages, so it reads a write that follows the ACK."""
-    with packet_socket(flow.guest, flow.path.device) as capture:
+    with Tap(flow.guest, flow.path.device) as capture:
         buffer = vmsplice(flow, 1000)
         assert flow.received() == buffer.data
         flow.wait_until_idle()

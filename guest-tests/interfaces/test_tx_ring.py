@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from zcbed.interfaces.tx_ring import ETHERTYPE, SLOTS, TxRing
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.net.device import Device
 from zcbed.testing import Lane, on
 
@@ -83,7 +83,7 @@ def test_tx_ring_frame_outlives_the_socket(path, tx_ring):
 def test_tx_ring_write_to_an_available_slot_reaches_no_reader(guest, path, tx_ring):
     """Once a slot is available, no local capture of its frame still points into it."""
     far_end = Device(path.peer, path.device.name)
-    with packet_socket(guest, path.device) as tap, packet_socket(guest, far_end, ETHERTYPE) as far:
+    with Tap(guest, path.device) as tap, Tap(guest, far_end, ETHERTYPE) as far:
         frame = tx_ring.send(0)
         tx_ring.wait_until_available(0)
         tx_ring.write(0)
@@ -94,7 +94,7 @@ def test_tx_ring_write_to_an_available_slot_reaches_no_reader(guest, path, tx_ri
 @on("veth", "loopback")
 def test_tx_ring_slot_is_not_available_while_a_receiver_shares_it(guest, path, tx_ring):
     """A frame that waits unread in a local socket was either copied, or still has its slot."""
-    with packet_socket(guest, Device(path.peer, path.device.name), ETHERTYPE) as receiver:
+    with Tap(guest, Device(path.peer, path.device.name), ETHERTYPE) as receiver:
         frame = tx_ring.send(0)
         if tx_ring.status_so_far(0) == "available":
             tx_ring.write(0)

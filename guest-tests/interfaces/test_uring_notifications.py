@@ -10,7 +10,7 @@ from zcbed.interfaces.congestion import no_room
 from zcbed.interfaces.mixing import corked
 from zcbed.interfaces.uring import IOSQE_ASYNC, OPERATIONS, POLL_FIRST, Ring
 from zcbed.interfaces.uring_queues import DEFER_TASKRUN
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.testing import PLAIN, Lane, ids, on
 from zcbed.zerocopy.abi import TCP_FASTOPEN_NO_COOKIE, TCP_MD5SIG
 
@@ -104,7 +104,8 @@ def test_uring_opens_a_connection_with_data(new_flow, ring):
 def test_uring_reports_usage_only_on_request_and_only_its_own(flow, ring):
     """Each report is about its own send, and without REPORT_USAGE a copy leaves res at 0."""
     assert not ring.finish(ring.send(flow, 1000))[0].copied
-    with packet_socket(flow.guest, flow.path.device, reject_all=True):
+    with Tap(flow.guest, flow.path.device) as tap:
+        tap.reject_everything()
         for operation in OPERATIONS:
             assert ring.finish(ring.send(flow, 1000, operation))[0].copied
             assert not ring.finish(ring.send(flow, 1000, operation, ioprio=0))[0].copied

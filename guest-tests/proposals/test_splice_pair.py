@@ -8,7 +8,7 @@ import pytest
 
 from zcbed.guest.sockets import ControlMessage
 from zcbed.interfaces.splice import sendfile
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.proposals.splice_pair import RING_SIZE, tcp_bytes
 from zcbed.proposals.stream import TWO_CPUS, Stream
 from zcbed.testing import PLAIN, Completion, ids, on
@@ -25,7 +25,7 @@ def captured(capture):
 @on("loopback", "veth", "virtio", protocol="tcp")
 def test_no_data_crosses_the_device(trial, pair):
     """Requests and responses leave no segment on the device; only what overflows does."""
-    capture = trial.keep(packet_socket(pair.guest, pair.path.device))
+    capture = trial.keep(Tap(pair.guest, pair.path.device))
     messages = [pair.memory.generate(size) for size in (32, 1000, RING_SIZE, 5000, RING_SIZE)]
     for message in messages:
         pair.send(message, PLAIN)

@@ -213,7 +213,7 @@ def test_verdict_program_is_refused(trial, pair):
     agent, code = trial.guest.agent, bpf.Assembler()
     code.exit(1)
     inspected = trial.keep(bpf.Map(agent, bpf.SOCKHASH, 8, 8, 1))
-    trial.keep(code.program(agent, bpf.SK_SKB)).attach(inspected.fd, bpf.SK_SKB_VERDICT)
+    trial.keep(code.program(agent, bpf.SK_SKB)).attach(inspected, bpf.SK_SKB_VERDICT)
     assert insert(inspected, pair.receiver) == "EBUSY"
     pair.send(1000, PLAIN)
     assert pair.received() == pair.sent[0]

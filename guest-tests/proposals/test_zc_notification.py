@@ -9,7 +9,7 @@ import struct
 import pytest
 
 from zcbed.guest.sockets import ControlMessage
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.net.topology import CORE_TOPOLOGIES
 from zcbed.proposals.zc_notification import TYPES, Mailbox
 from zcbed.testing import PLAIN, Completion, Lane, ids, on
@@ -64,7 +64,7 @@ def test_each_element_has_its_own_flag(flow, mailbox):
     with flow.path.held():
         flow.send(1000)
         flow.use_lane(Lane.BYPASS)
-        with packet_socket(flow.guest, flow.path.device):
+        with Tap(flow.guest, flow.path.device):
             flow.send(1000)
             flow.path.barrier()
         flow.send(1000, control=[STAMP_THIS])

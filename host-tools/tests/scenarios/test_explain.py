@@ -11,7 +11,7 @@ import pytest
 from zcbed.cli.main import main
 from zcbed.explain.survey import Selection, take_surveys, trace_sends
 from zcbed.explain.tracer import PROBES, Probe, Tracer, Untraceable
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.net.topology import load_topologies, load_topology, shipped_names
 
 TCP = Selection(["tcp"], ["ipv4"])
@@ -54,7 +54,7 @@ def test_a_missing_probe_point_is_named_and_leaves_no_probe_behind(lab):
 
 def test_a_capture_is_named_as_the_cause(lab):
     path = lab.path(load_topology("virtio"))
-    with packet_socket(path.guest, path.device), Tracer(path.guest) as tracer:
+    with Tap(path.guest, path.device), Tracer(path.guest) as tracer:
         sends = list(trace_sends(path, tracer, TCP))
     assert {str(send.first_copy) for send in sends} == {"skb_copy_ubufs, for a packet capture"}
 

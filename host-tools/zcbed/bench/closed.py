@@ -14,7 +14,7 @@ from zcbed.guest.guest import Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.sockets import Socket, inet_address
 from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, SENDER
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.net.device import Device
 from zcbed.zerocopy.abi import (
     SO_RCVBUFFORCE,
@@ -58,7 +58,7 @@ class ClosedPath:
             path = cls(guest, namespace, name)
             path._configure()
             if name == "capture":
-                capture = stack.enter_context(packet_socket(guest, path._device))
+                capture = stack.enter_context(Tap(guest, path._device))
                 capture.queue_option(socket.SOL_SOCKET, socket.SO_RCVBUF, 0)
             yield path
 

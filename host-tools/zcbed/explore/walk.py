@@ -7,7 +7,7 @@ import struct
 
 from zcbed.errors import KernelFailure
 from zcbed.guest.sockets import ControlMessage
-from zcbed.net.capture import packet_socket
+from zcbed.net.capture import Tap
 from zcbed.net.hold import Hold
 from zcbed.net.topology import Family, Protocol
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN, UDP_SEGMENT
@@ -98,7 +98,7 @@ class Walk:
         """Open or close a packet socket that nobody reads."""
         self._capture.close()
         if on:
-            self._capture.enter_context(packet_socket(self._flow.guest, self._flow.path.device))
+            self._capture.enter_context(Tap(self._flow.guest, self._flow.path.device))
 
     def read(self) -> None:
         """Empty the error queue. The ledger poisons each buffer that is reported."""

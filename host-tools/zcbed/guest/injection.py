@@ -3,37 +3,37 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Self
 
 from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Argument, Out
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call
+from zcbed.guest.sockets import Descriptor
 
 _DEBUGFS = "/sys/kernel/debug"
+_COUNTDOWN = "/proc/thread-self/fail-nth"
 
 
-class Injection:
+class Injection(Descriptor):
     def __init__(self, guest: Guest) -> None:
         guest.require("FAULT_INJECTION_DEBUG_FS", "FAILSLAB", "FAIL_PAGE_ALLOC")
-        self._agent = guest.agent
+        super().__init__(guest.agent, guest.agent.open(_COUNTDOWN, os.O_RDWR).result())
         if not guest.exists(f"{_DEBUGFS}/failslab"):
-            self._agent.call("mount", "debugfs", _DEBUGFS, "debugfs", 0, None)
+            self.process.call("mount", "debugfs", _DEBUGFS, "debugfs", 0, None)
         self._set("failslab", {"verbose": 0, "ignore-gfp-wait": 0})
         self._set("fail_page_alloc", {"verbose": 0, "min-order": 0, "ignore-gfp-wait": 0})
         if guest.has("FAULT_INJECTION_USERCOPY"):
             self._set("fail_usercopy", {"verbose": 0})
-        self._countdown = self._agent.open("/proc/thread-self/fail-nth", os.O_RDWR).result()
 
     def fail_nth(self, nth: int, name: str, *arguments: Argument) -> tuple[Call, bool]:
         """Make a call whose nth allocation fails. Also return whether it had that many."""
-        agent, text, left = self._agent, str(nth).encode(), Out(16, counted=True)
+        agent, text, left = self.process, str(nth).encode(), Out(16, counted=True)
         # One small batch, so that the agent does nothing of its own while the count runs.
         agent.sync()
-        agent.post("write", self._countdown, text, len(text))
+        agent.post("write", self.fd, text, len(text))
         call = agent.submit(name, *arguments)
-        reading = agent.submit("pread64", self._countdown, left, left.size, 0)
-        disarming = [agent.submit("write", self._countdown, b"0", 1) for _ in range(2)]
+        reading = agent.submit("pread64", self.fd, left, left.size, 0)
+        disarming = [agent.submit("write", self.fd, b"0", 1) for _ in range(2)]
         disarming[-1].result()
         # The count may also run out in the copy that the read makes.
         return call, reading.status() > 0 and int(left.data) == 0
@@ -51,21 +51,15 @@ class Injection:
     @contextlib.contextmanager
     def one_slab_failure(self, thread: int) -> Iterator[None]:
         """Fail the next slab allocation of another thread, which has to make one."""
-        self._agent.write_file(f"/proc/{thread}/make-it-fail", "1")
+        self.process.write_file(f"/proc/{thread}/make-it-fail", "1")
         self._set("failslab", {"task-filter": 1, "times": 1, "probability": 100})
         try:
             yield
-            if int(self._agent.read_file(f"{_DEBUGFS}/failslab/times")):
+            if int(self.process.read_file(f"{_DEBUGFS}/failslab/times")):
                 raise KernelFailure("the thread made no allocation that could fail")
         finally:
             self._set("failslab", {"probability": 0, "task-filter": 0, "times": -1})
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._agent.post("close", self._countdown)
-
     def _set(self, kind: str, settings: dict[str, int]) -> None:
         for name, value in settings.items():
-            self._agent.write_file(f"{_DEBUGFS}/{kind}/{name}", str(value))
+            self.process.write_file(f"{_DEBUGFS}/{kind}/{name}", str(value))

@@ -11,7 +11,8 @@ from typing import NamedTuple, Self
 from zcbed.guest.arguments import Argument, Out, Pointer, Struct, iovecs, timespec
 from zcbed.guest.process import Call, GuestError, Process, errno_name
 
-SO_MEMINFO = 55
+_SO_ATTACH_FILTER, _SO_DETACH_FILTER, _SO_MEMINFO = 26, 27, 55
+_BPF_RETURN_ZERO = struct.pack("HBBI", 0x06, 0, 0, 0)
 MSGHDR = "PIPNPNi0P"
 MMSGHDR = f"{MSGHDR}I0P"
 _CMSG_HEADER = struct.Struct("Nii")
@@ -117,13 +118,29 @@ class BlockingReceive:
         return self.call.outcome()
 
 
-class Socket:
-    """Methods named `queue_*` wait for nothing: an error surfaces at the next result."""
+class Descriptor:
+    """An open file of a process, which a `with` block closes."""
 
     def __init__(self, process: Process, fd: Call | int) -> None:
         self.process = process
         self.fd = fd
         self.closed = False
+
+    def close(self) -> None:
+        """Queue the close."""
+        if not self.closed:
+            self.closed = True
+            self.process.post("close", self.fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Socket(Descriptor):
+    """Methods named `queue_*` wait for nothing: an error surfaces at the next result."""
 
     def queue_option(self, level: int, name: int, value: int | bytes) -> Call:
         data = struct.pack("i", value) if isinstance(value, int) else value
@@ -139,6 +156,15 @@ class Socket:
         data = struct.pack("i", value)
         return self.process.submit("setsockopt", self.fd, level, name, data, len(data)).outcome()
 
+    def reject_everything(self, on: bool = True) -> None:
+        """Attach a socket filter that drops each packet, or detach it."""
+        program = Struct("HP", 1, Pointer(_BPF_RETURN_ZERO))
+        name = _SO_ATTACH_FILTER if on else _SO_DETACH_FILTER
+        self.process.call("setsockopt", self.fd, socket.SOL_SOCKET, name, program, program.size)
+
+    def reset_on_close(self) -> None:
+        self.queue_option(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
     def pending_error(self) -> str | None:
         """Read SO_ERROR, which clears it."""
         error = self.option(socket.SOL_SOCKET, socket.SO_ERROR)
@@ -153,7 +179,7 @@ class Socket:
         return int.from_bytes(self.option_bytes(level, name, 4), "little", signed=True)
 
     def memory(self) -> MemoryInfo:
-        data = self.option_bytes(socket.SOL_SOCKET, SO_MEMINFO, 36)
+        data = self.option_bytes(socket.SOL_SOCKET, _SO_MEMINFO, 36)
         return MemoryInfo(*struct.unpack("9i", data))
 
     def queue_bind(self, address: bytes) -> Call:
@@ -227,15 +253,3 @@ class Socket:
 
     def ioctl(self, request: int, argument: Argument) -> int:
         return self.process.call("ioctl", self.fd, request, argument)
-
-    def close(self) -> None:
-        """Queue the close."""
-        if not self.closed:
-            self.closed = True
-            self.process.post("close", self.fd)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -9,7 +9,6 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from zcbed.guest.arguments import Pointer, Struct
 from zcbed.guest.command import CommandFailed
 from zcbed.guest.guest import Guest
 from zcbed.guest.sockets import Socket
@@ -17,14 +16,9 @@ from zcbed.net.device import Device
 from zcbed.net.wire import load_scapy, payload_of
 
 ETH_P_ALL = 3
-ANY_DEVICE = "any"
-"""As a device's name: capture on all devices of its namespace."""
-
-_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
-_SOL_PACKET, _PACKET_RX_RING, _PACKET_IGNORE_OUTGOING = 263, 5, 23
+_SOL_PACKET, _PACKET_RX_RING = 263, 5
 _RING_SIZE, _SLOT_SIZE, _TP_STATUS_USER = 128 << 10, 8 << 10, 1
 _SLOT_HEADER = struct.Struct("LIIH")
-_BPF_RETURN_ZERO = struct.pack("HBBI", 0x06, 0, 0, 0)
 
 
 class Tcpdump:
@@ -83,77 +77,39 @@ def read_pcap(content: bytes) -> list[bytes]:
     return [frame for frame, _ in RawPcapReader(io.BytesIO(content))] if content else []
 
 
-def reject_everything(sock: Socket) -> None:
-    """Attach a socket filter that drops each packet."""
-    program = Struct("HP", 1, Pointer(_BPF_RETURN_ZERO))
-    option = (socket.SOL_SOCKET, _SO_ATTACH_FILTER, program, program.size)
-    sock.process.call("setsockopt", sock.fd, *option)
-
-
-def remove_filter(sock: Socket) -> None:
-    sock.set_option(socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
-
-
-def packet_socket(
-    guest: Guest, device: Device, protocol: int = ETH_P_ALL, *, reject_all: bool = False
-) -> Socket:
-    """A packet socket that is bound to one device. Its queue fills until the test reads it."""
-    guest.require("PACKET")
-    index = 0 if device.name == ANY_DEVICE else device.index
-    sock = device.namespace.socket(socket.AF_PACKET, socket.SOCK_RAW)
-    if reject_all:
-        reject_everything(sock)
-    address = struct.pack("HHi12x", socket.AF_PACKET, socket.htons(protocol), index)
-    sock.queue_bind(address).result()
-    return sock
-
-
-class Tap:
-    """A packet socket that is read only on demand, from its queue or from a mapped ring."""
+class Tap(Socket):
+    """A packet socket on one device. Its queue, or its mapped ring, fills until it is read."""
 
     def __init__(
         self, guest: Guest, device: Device, protocol: int = ETH_P_ALL, *, ring: bool = False
     ) -> None:
-        self.socket = packet_socket(guest, device, protocol)
-        self._agent = guest.agent
+        guest.require("PACKET")
+        index = 0 if device.name == "any" else device.index
+        super().__init__(guest.agent, device.namespace.socket(socket.AF_PACKET, socket.SOCK_RAW).fd)
+        address = struct.pack("HHi12x", socket.AF_PACKET, socket.htons(protocol), index)
+        self.queue_bind(address).result()
         self._ring = self._map_ring() if ring else None
         self._frames: list[bytes] = []
-
-    def ignore_outgoing(self) -> None:
-        self.socket.set_option(_SOL_PACKET, _PACKET_IGNORE_OUTGOING, 1)
 
     def frames(self) -> list[bytes]:
         """All that was captured so far."""
         if self._ring is not None:
-            return list(_ring_frames(self._agent.peek(self._ring, _RING_SIZE)))
-        while True:
-            reads = [self.socket.queue_receive() for _ in range(8)]
-            messages = [read.get() for read in reads]
-            self._frames += (message.data for message in messages if message)
-            if messages[-1] is None:
-                return list(self._frames)
+            return list(_ring_frames(self.process.peek(self._ring, _RING_SIZE)))
+        self._frames += (message.data for message in iter(self.receive, None))
+        return list(self._frames)
 
     def payload(self, source_port: int) -> bytes:
         return captured_payload(self.frames(), source_port)
 
     def close(self) -> None:
-        if self._ring is not None:
-            self._agent.post("munmap", self._ring, _RING_SIZE)
-            self._ring = None
-        self.socket.close()
-        self._agent.sync()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        if self._ring is not None and not self.closed:
+            self.process.post("munmap", self._ring, _RING_SIZE)
+        super().close()
 
     def _map_ring(self) -> int:
         request = struct.pack("4I", _RING_SIZE, 1, _SLOT_SIZE, _RING_SIZE // _SLOT_SIZE)
-        self.socket.queue_option(_SOL_PACKET, _PACKET_RX_RING, request)
-        fd = self.socket.fd
-        return self._agent.call("mmap", 0, _RING_SIZE, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+        self.queue_option(_SOL_PACKET, _PACKET_RX_RING, request)
+        return self.process.call("mmap", 0, _RING_SIZE, mmap.PROT_READ, mmap.MAP_SHARED, self.fd, 0)
 
 
 def captured_payload(frames: Iterable[bytes], source_port: int) -> bytes:

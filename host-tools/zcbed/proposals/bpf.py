@@ -2,11 +2,12 @@
 
 import errno
 import struct
-from typing import Literal, Self
+from typing import Literal
 
 from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Argument, Out, Pointer, Struct
 from zcbed.guest.process import Call, Process
+from zcbed.guest.sockets import Descriptor
 
 HASH, ARRAY, SOCKHASH = 1, 2, 18
 CGROUP_SKB, SOCK_OPS, SK_SKB = 8, 13, 14
@@ -24,17 +25,6 @@ _LOG_SIZE = 1 << 16
 def _bpf(process: Process, command: int, layout: str, *fields: object) -> Call:
     attributes = Struct(layout, *fields)
     return process.submit("bpf", command, attributes, attributes.size)
-
-
-class Descriptor:
-    def __init__(self, process: Process, fd: int) -> None:
-        self.process, self.fd = process, fd
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.process.post("close", self.fd)
 
 
 class Map(Descriptor):
@@ -68,11 +58,11 @@ class Map(Descriptor):
 
 
 class Program(Descriptor):
-    def attach(self, target: int, hook: int) -> None:
-        _bpf(self.process, _PROG_ATTACH, "3I", target, self.fd, hook).result()
+    def attach(self, target: Descriptor, hook: int) -> None:
+        _bpf(self.process, _PROG_ATTACH, "3I", target.fd, self.fd, hook).result()
 
-    def detach(self, target: int, hook: int) -> None:
-        _bpf(self.process, _PROG_DETACH, "3I", target, self.fd, hook).result()
+    def detach(self, target: Descriptor, hook: int) -> None:
+        _bpf(self.process, _PROG_DETACH, "3I", target.fd, self.fd, hook).result()
 
 
 class Assembler:
@@ -86,7 +76,9 @@ class Assembler:
         self._code.append((0xB7, register, 0, 0, value))
 
     def move(self, register: int, source: int, plus: int = 0) -> None:
-        self._code += [(0xBF, register, source, 0, 0), *[(0x07, register, 0, 0, plus)] * bool(plus)]
+        self._code.append((0xBF, register, source, 0, 0))
+        if plus:
+            self._code.append((0x07, register, 0, 0, plus))
 
     def load(self, register: int, base: int, offset: int) -> None:
         self._code.append((0x61, register, base, offset, 0))
@@ -96,7 +88,8 @@ class Assembler:
 
     def map(self, register: int, map_: Map, *, value: bool = False) -> None:
         """Load a map, or with `value` the address of an array's only element."""
-        self._code += [(0x18, register, _MAP_VALUE if value else _MAP_FD, 0, map_.fd), (0,) * 5]
+        source = _MAP_VALUE if value else _MAP_FD
+        self._code += [(0x18, register, source, 0, int(map_.fd)), (0,) * 5]
 
     def call(self, helper: str) -> None:
         self._code.append((0x85, 0, 0, 0, _HELPERS[helper]))

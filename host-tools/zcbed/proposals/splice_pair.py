@@ -8,7 +8,7 @@ import struct
 from zcbed.errors import KernelFailure, MissingFeature
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import AT_FDCWD, errno_name
-from zcbed.guest.sockets import Socket
+from zcbed.guest.sockets import Descriptor, Socket
 from zcbed.proposals import bpf, btf
 from zcbed.proposals.bpf import FP, R0, R1, R2, R3, R4, R5, R6, R7
 from zcbed.proposals.probing import once_per_kernel
@@ -98,9 +98,9 @@ class Pairing:
         if not guest.exists(_CGROUP):
             agent.post("mkdirat", AT_FDCWD, _CGROUP, 0o755)
             agent.post("mount", "cgroup2", _CGROUP, "cgroup2", 0, None)
-        root = trial.keep(bpf.Descriptor(agent, agent.open(_CGROUP, os.O_RDONLY).result()))
-        program.attach(root.fd, bpf.CGROUP_SOCK_OPS)
-        trial.defer(program.detach, root.fd, bpf.CGROUP_SOCK_OPS)
+        root = trial.keep(Descriptor(agent, agent.open(_CGROUP, os.O_RDONLY).result()))
+        program.attach(root, bpf.CGROUP_SOCK_OPS)
+        trial.defer(program.detach, root, bpf.CGROUP_SOCK_OPS)
 
     def outcome(self) -> str:
         """Of the last call since this was asked: "paired", an errno's name, or "not called"."""

@@ -5,7 +5,6 @@ from functools import partial
 
 from zcbed.guest.sockets import Socket
 from zcbed.net.addresses import ADDRESS_FAMILIES
-from zcbed.net.capture import reject_everything, remove_filter
 from zcbed.net.wire import payload_of
 from zcbed.repro.rewrite import write_while_held
 from zcbed.repro.scenario import Case, Scenario
@@ -21,7 +20,7 @@ def _write_before_retransmission(take: Take, flags: int) -> bool:
     # A raw socket gets each segment after decryption, even one that TCP then drops.
     domain = ADDRESS_FAMILIES[take.family]
     witness = take.keep(take.path.peer.socket(domain, socket.SOCK_RAW, socket.IPPROTO_TCP))
-    reject_everything(flow.receiver)
+    flow.receiver.reject_everything()
     take.note("loss", "the peer's TCP drops what arrives")
     buffer = take.send(flow, flags)
     sequence, data = _next_segment(witness, flow)
@@ -34,7 +33,7 @@ def _write_before_retransmission(take: Take, flags: int) -> bool:
         take.observe("before the ACK", "completed" if flow.completed_so_far() else "pending")
     take.write(buffer, "new")
 
-    remove_filter(flow.receiver)
+    flow.receiver.reject_everything(False)
     flow.send_each([b"."] * _SACKS_FOR_A_LOSS, PLAIN)
     take.note("SACK", f"{_SACKS_FOR_A_LOSS} more segments arrive, and show the sender the hole")
     _, data = _next_segment(witness, flow, sequence)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from zcbed.net.capture import ANY_DEVICE, Tap, Tcpdump, captured_payload
+from zcbed.net.capture import Tap, Tcpdump, captured_payload
 from zcbed.net.device import Device
 from zcbed.net.path import NetworkPath
 from zcbed.net.topology import PROTOCOLS
@@ -171,7 +171,7 @@ ELSEWHERE = Scenario(
         Case(
             "experiment",
             "another namespace, all interfaces",
-            _at(lambda path: Device(path.peer, ANY_DEVICE)),
+            _at(lambda path: Device(path.peer, "any")),
         ),
         Case("control", "no capture", _at(None)),
         Case("positive control", "the sender's NIC", _copied_during_capture),

@@ -5,10 +5,16 @@ from collections.abc import Sequence
 import pytest
 
 from zcbed.explore.walk import Walk
+from zcbed.guest.arguments import Out, Pointer, Struct
+from zcbed.guest.epoll import Epoll
+from zcbed.guest.injection import Injection
 from zcbed.guest.process import GuestError
-from zcbed.net.capture import Tcpdump
+from zcbed.guest.sockets import ControlMessage, Socket, inet_address, parse_control
+from zcbed.net.capture import Tap, Tcpdump
+from zcbed.net.device import Device
 from zcbed.net.hold import Lane
 from zcbed.net.topology import FAMILIES, PROTOCOLS
+from zcbed.zerocopy import abi
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN
 from zcbed.zerocopy.flood import flood
 from zcbed.zerocopy.ledger import Completion, ids
@@ -17,13 +23,25 @@ __all__ = [
     "MSG_ZEROCOPY",
     "PLAIN",
     "Completion",
+    "ControlMessage",
+    "Device",
+    "Epoll",
     "GuestError",
+    "Injection",
     "Lane",
+    "Out",
+    "Pointer",
+    "Socket",
+    "Struct",
+    "Tap",
     "Tcpdump",
     "Walk",
+    "abi",
     "flood",
     "ids",
+    "inet_address",
     "on",
+    "parse_control",
 ]
 
 

@@ -10,7 +10,7 @@ from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import BackgroundCall, Process, Worker
 from zcbed.guest.sockets import Socket, inet_address
-from zcbed.net.capture import ETH_P_ALL, packet_socket
+from zcbed.net.capture import ETH_P_ALL, Tap
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
 from zcbed.vhost import links
@@ -157,7 +157,7 @@ class Bench:
         return self.ledger.wire
 
     def packet_socket(self, device: Device, protocol: int = ETH_P_ALL) -> Socket:
-        self._sockets.append(packet_socket(self.guest, device, protocol))
+        self._sockets.append(Tap(self.guest, device, protocol))
         return self._sockets[-1]
 
     def udp_socket(self, version: int = 4) -> Socket:

@@ -1,5 +1,8 @@
 """Linux's constants that the `socket` module lacks."""
 
+from zcbed.guest.sockets import MMSGHDR as MMSGHDR
+from zcbed.guest.sockets import MSGHDR as MSGHDR
+
 MSG_ZEROCOPY = 0x4000000
 PLAIN = 0
 """The flags of an ordinary send."""
