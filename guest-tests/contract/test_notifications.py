@@ -179,7 +179,7 @@ def test_mapped_address_reports_through_ipv6(new_flow, trial):
     mapped = Sender(flow.guest, flow.memory, sock, socket.AF_INET6)
     mapped.send(1000)
     assert mapped.completions() == [Completion(0, 0, copied=False)]
-    mapped.audit()
+    mapped.audit(trial.check)
 
 
 @on("virtio")

@@ -114,7 +114,7 @@ def test_accepted_socket_starts_afresh(new_flow, trial, inherited):
         accepted.send(1000)
         assert accepted.completions() == [Completion(0, 0, copied=False)] * inherited
         assert client.next_message().data == accepted.sent[0]
-        accepted.audit()
+        accepted.audit(trial.check)
 
 
 @on("virtio", protocol="udp")
@@ -129,7 +129,7 @@ def test_raw_socket_ignores_the_flag(flow, trial):
         raw.send(buffer, address=inet_address(path.peer_station.address(flow.family), 0))
         buffer.rewrite()
     assert receiver.next_message().data.endswith(raw.sent[0])
-    raw.audit()
+    raw.audit(trial.check)
 
 
 @on("virtio", protocol="tcp", family="ipv4")

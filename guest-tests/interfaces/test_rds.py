@@ -7,10 +7,10 @@ import pytest
 
 from zcbed.guest.arguments import Out, Pointer, Struct
 from zcbed.guest.sockets import MSGHDR, Message, parse_control
-from zcbed.interfaces.memlock import locked_pages, pages_charged_for
 from zcbed.interfaces.rds import MAX_COOKIES, RdsFlow, cookie_message
 from zcbed.testing import MSG_ZEROCOPY, PLAIN
 from zcbed.zerocopy.abi import SO_ZEROCOPY
+from zcbed.zerocopy.memlock import locked_pages, pages_charged_for
 
 COOKIE = 0xC00C1E00
 

@@ -6,10 +6,10 @@ import struct
 import pytest
 
 from zcbed.interfaces.congestion import no_room
-from zcbed.interfaces.memlock import locked_pages, pages_charged_for
 from zcbed.interfaces.mixing import corked
 from zcbed.interfaces.uring import IOSQE_IO_LINK, OPERATIONS, POLL_FIRST, Ring
 from zcbed.testing import on
+from zcbed.zerocopy.memlock import locked_pages, pages_charged_for
 
 UDP_NO_CHECK6_TX, UDP_NO_CHECK6_RX = 101, 102
 HUGE = 2 << 20

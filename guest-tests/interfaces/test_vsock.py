@@ -6,11 +6,11 @@ import socket
 import pytest
 
 from zcbed.guest.arguments import Struct
-from zcbed.interfaces.memlock import locked_pages, pages_charged_for
 from zcbed.interfaces.uring import OPERATIONS
 from zcbed.interfaces.vsock import PACKET_SIZE, VsockFlow
 from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids
 from zcbed.zerocopy.abi import SO_ZEROCOPY
+from zcbed.zerocopy.memlock import locked_pages, pages_charged_for
 
 CREDIT = 8192
 

@@ -18,7 +18,7 @@ def test_tap_copies_a_datagram(vhost, trial):
         assert sender.read_completions() == []
         late = buffer.rewrite()
     assert sender.completions() == [Completion(0, 0, copied=True)]
-    sender.audit()
+    sender.audit(trial.check)
     assert vhost.wire(1)[0][-1000:] == late[-1000:]
 
 
@@ -28,7 +28,7 @@ def test_tap_drops_a_datagram_uncopied(vhost, trial):
     vhost.network.wire.drop_egress(True)
     sender.send(1400)
     assert sender.completions() == [Completion(0, 0, copied=False)]
-    sender.audit()
+    sender.audit(trial.check)
 
 
 def test_tap_that_drops_a_segment_completes_nothing(vhost, trial):

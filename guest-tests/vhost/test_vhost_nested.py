@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 
 @on_and_off
-def test_host_delays_a_nested_guest_only_with_zerocopy(boot_nested, zerocopy):
+def test_host_delays_a_nested_guest_only_with_zerocopy(boot_nested, zerocopy, check):
     """A hold in a vhost host delays its guest's notifications with zerocopy, and not without."""
     with boot_nested() as nested:
         sender = nested.sender()
@@ -32,4 +32,4 @@ def test_host_delays_a_nested_guest_only_with_zerocopy(boot_nested, zerocopy):
         tails = [payload[2 * GOODCOPY_LEN :] for payload in nested.received(11)[:10]]
         assert tails == [data[2 * GOODCOPY_LEN :] for data in (late if zerocopy else early)]
         assert not any(completion.copied for completion in completions)
-        sender.audit()
+        sender.audit(check)

@@ -1,4 +1,4 @@
-"""The three ways a test can end other than by passing."""
+"""The ways a test can end other than by passing."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class ZcbedError(Exception):
 
 class KernelFailure(AssertionError):
     """The kernel under test broke a promise, crashed or hung. Exit status 1."""
+
+
+class Leak(KernelFailure):
+    """It has kept something for good."""
 
 
 class MissingFeature(Exception):

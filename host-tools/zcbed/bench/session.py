@@ -31,6 +31,7 @@ from zcbed.bench.profile import Profiler
 from zcbed.errors import MissingFeature, ZcbedError
 from zcbed.explain.health import watching_health
 from zcbed.guest.boot import MachineSpec
+from zcbed.guest.checks import Checks
 from zcbed.kernel.model import Kernel
 from zcbed.machine.virtme import qemu_version
 from zcbed.net.lab import Lab
@@ -154,7 +155,9 @@ class Session:
         counters = CYCLES_AND_CACHE_MISSES if self.lab.accel == "kvm" else NO_COUNTERS
         row = measure(case, ends, counters, observer, counting_instructions=self._counting)
         # Another CPU's batches may refer to a page for as long as that CPU idles.
-        ends[0].sender.memory.release(audit=self.lab.spec.cpus == 1)
+        check = Checks()
+        ends[0].sender.memory.release(check if self.lab.spec.cpus == 1 else None)
+        check.raise_first()
         return row
 
     def _top_functions(self) -> Iterator[tuple[str, dict[str, float]]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
+from zcbed.errors import KernelFailure
 from zcbed.guest.channel import GuestLost
 from zcbed.guest.process import GuestError
 
@@ -36,6 +37,14 @@ class Checks:
                 raise AssertionError(f"{what}\nassert {describe_comparison(got, wanted)}".strip())
             return True
         return False
+
+    def breach(self, what: str) -> None:
+        self.failures.append(KernelFailure(what))
+
+    def raise_first(self) -> None:
+        """For a caller that has room for only one."""
+        if self.failures:
+            raise self.failures[0]
 
     def exhaust(self, step: Callable[[], object]) -> None:
         """Repeat a step that stops at its first breach, until it finds no new one."""

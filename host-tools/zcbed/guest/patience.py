@@ -1,42 +1,77 @@
 """How long to wait for something that the kernel owes."""
 
+import itertools
+import re
 import time
 from collections.abc import Callable
 
 from zcbed.errors import KernelFailure
 
-_FULL, _LEAST = 10.0, 0.3
+_FULL = 10.0
+# By whether the symptom is familiar, and whether the audited test has waited in vain already.
+_SHARE = {(False, False): 1, (False, True): 0.1, (True, False): 0.03, (True, True): 0.01}
+_LEAST_LOOKS = 10
+_CALM_TESTS = 100
 
 
 class Patience:
-    """Generous while the verdict is open, and shorter with each wait that the kernel let expire.
+    """Every wait gets the full time, but for two cases in which a failure is on record.
 
-    A kernel that loses notifications would otherwise spend the full time on every test.
+    A symptom that has just failed a test is familiar: a kernel that loses every notification
+    would otherwise take hours. And what a test waited for in vain has had its time by the audit.
     """
 
     def __init__(self, factor: float = 1) -> None:
+        self.factor = factor
         self.seconds = _FULL * factor
-        self._least = _LEAST * factor
         self.hang_seconds = 3 * _FULL * factor
+        self.auditing = False
+        self._expired: set[str] = set()
+        self._familiar: set[str] = set()
+        self._calm_tests = 0
+
+    def allowance(self, what: str) -> float:
+        """How long to wait before failing with `what`."""
+        familiar = _symptom(what) in self._familiar
+        return self.seconds * _SHARE[familiar, self.auditing and bool(self._expired)]
 
     def expired(self, what: str) -> KernelFailure:
         """Return the failure to raise when `what` did not happen in time."""
-        failure = KernelFailure(f"{what} (waited {self.seconds:.1f} s)")
-        self.seconds = max(self.seconds / 2, self._least)
+        failure = KernelFailure(f"{what} (waited {self.allowance(what):.1f} s)")
+        self._expired.add(_symptom(what))
         return failure
 
-    def reached(self, condition: Callable[[], object]) -> bool:
+    def end_test(self, *, failed: bool) -> None:
+        self._calm_tests = 0 if self._expired else self._calm_tests + 1
+        if failed:
+            self._familiar |= self._expired
+        if self._calm_tests >= _CALM_TESTS:
+            self._familiar.clear()
+        self._expired.clear()
+
+    def reached(
+        self, condition: Callable[[], object], allowance: Callable[[], float] | None = None
+    ) -> bool:
         """Poll for a state that the kernel announces by no event."""
-        deadline = time.monotonic() + self.seconds
-        pause = 0.0005
-        while True:
-            # The last look starts after the deadline, however long the host was busy.
-            last = time.monotonic() > deadline
-            if (done := bool(condition())) or last:
-                return done
+        waited, seconds, pause = 0.0, self.seconds, 0.0005
+        for looks in itertools.count():
+            if allowance and looks == _LEAST_LOOKS:
+                seconds = allowance()
+            start = time.monotonic()
+            if (done := bool(condition())) or waited >= seconds:
+                break
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
+            # A look that took long did so because the guest stood still, which is not its fault.
+            waited += min(time.monotonic() - start, seconds / _LEAST_LOOKS)
+        return done
 
     def until(self, condition: Callable[[], object], failure: str | Callable[[], str]) -> None:
-        if not self.reached(condition):
-            raise self.expired(failure if isinstance(failure, str) else failure())
+        describe = failure if callable(failure) else lambda: failure
+        hurry = self._familiar or (self.auditing and self._expired)
+        if not self.reached(condition, (lambda: self.allowance(describe())) if hurry else None):
+            raise self.expired(describe())
+
+
+def _symptom(what: str) -> str:
+    return re.sub(r"[\d,. -]+", " ", what)

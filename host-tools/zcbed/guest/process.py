@@ -82,9 +82,11 @@ class BackgroundCall(Call):
 
     def finish(self) -> int:
         """Wait for a call that is due to return, and give its result."""
-        patience = self.process.patience
-        if self.returned is None and not self.process.channel.arrived(self.tag, patience.seconds):
-            raise patience.expired(f"{self.name} is still blocked")
+        if self.returned is None:
+            self.process.patience.until(
+                lambda: self.process.channel.arrived(self.tag, 0.02) or self.done(),
+                f"{self.name} is still blocked",
+            )
         return self.result()
 
     def _sleeping(self) -> bool:

@@ -11,9 +11,9 @@ from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Worker
 from zcbed.guest.sockets import ControlMessage, Socket, message_header
-from zcbed.interfaces.memlock import acting_as, locked_pages
 from zcbed.interfaces.uring_ledger import Request, UringLedger
 from zcbed.interfaces.uring_queues import Queues, Sqe
+from zcbed.zerocopy.memlock import acting_as, locked_pages
 from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.sender import Payload, Sender
 from zcbed.zerocopy.trial import Trial

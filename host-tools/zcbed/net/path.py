@@ -52,6 +52,7 @@ _ROUTE_OPTIONS = "rto_min 100s quickack 1 initcwnd 1000 initrwnd 1000"
 _NEIGHBOURS = (PEER, SCRIPTED_PEER, HASTY_PEER)
 _PROBE_PORT = 9000
 _PROBE = b"zcbed probe"
+_PROBE_LOST = "a plain datagram did not reach the peer"
 
 
 class NetworkPath:
@@ -67,6 +68,7 @@ class NetworkPath:
         self.spoiled = False
         """Set by a test that changed the path for good. The next test gets a new one."""
         self._gates: dict[tuple[str | None, str], Gate] = {}
+        self._holds: list[Hold] = []
         self._ports = itertools.cycle(range(20000, 30000))
         self._probes: dict[Family, tuple[Socket, Socket]] = {}
         self._device_is_held = False
@@ -103,7 +105,8 @@ class NetworkPath:
         key = (device.namespace.name, device.name)
         if key not in self._gates:
             self._gates[key] = Gate(device)
-        return Hold(self._gates[key], lane, self.guest.timeline)
+        self._holds.append(Hold(self._gates[key], lane, self.guest.timeline))
+        return self._holds[-1]
 
     @contextlib.contextmanager
     def device_stalled(self) -> Iterator[None]:
@@ -118,9 +121,7 @@ class NetworkPath:
             yield
             self.guest.agent.sync()
         finally:
-            self._device_is_held = False
-            self.guest.fabric.stall(self.nic, False)
-            self.guest.timeline.append("resume the device")
+            self._resume_device()
         # The tap wakes nobody when its limit rises. Any event makes QEMU look again.
         self.guest.agent.sync()
 
@@ -142,8 +143,8 @@ class NetworkPath:
             self.guest.agent.sync()
             self.guest.qemu.command("query-status")
             self.guest.agent.sync()
-        elif not self._probe("ipv4", self.guest.patience.seconds):
-            raise self.guest.patience.expired("a plain datagram did not reach the peer")
+        elif not self._probe("ipv4", self.guest.patience.allowance(_PROBE_LOST)):
+            raise self.guest.patience.expired(_PROBE_LOST)
 
     def nudge(self) -> None:
         """Without napi_tx, virtio-net frees what it has sent only when it next sends."""
@@ -151,6 +152,12 @@ class NetworkPath:
         if settings and settings.napi_tx is False and not self.spoiled:
             self.barrier()  # The device has used every earlier buffer.
             self.barrier()
+
+    def release_holds(self) -> None:
+        """End those that a test has left in place."""
+        self._resume_device()
+        while self._holds:
+            self._holds.pop().release()
 
     def remove_holds(self, *, settle: bool = False) -> None:
         """A device drops packets while its qdisc changes; with `settle`, none is under way."""
@@ -166,11 +173,18 @@ class NetworkPath:
         self._teardown.close()
         self.guest.agent.sync()
 
+    def _resume_device(self) -> None:
+        if self.nic and self._device_is_held:
+            self._device_is_held = False
+            self.guest.fabric.stall(self.nic, False)
+            self.guest.timeline.append("resume the device")
+
     def _build(self) -> None:
         guest, file = self.guest, self.topology.file
         guest.require(*file.needs, *file.loads)
         self.families = FAMILIES if guest.has("IPV6") else FAMILIES[:1]
-        guest.require(*["IPV6"] * guest.has("IPV6"))
+        if guest.has("IPV6"):
+            guest.require("IPV6")
 
         loopback = file.sender.device == "lo"
         self._namespaces: dict[str, Namespace] = {}
@@ -213,10 +227,10 @@ class NetworkPath:
         return namespace
 
     def _station(self, host: Host, own: Station, *others: Station) -> list[str]:
-        device, mtu = host.device, f" mtu lock {host.path_mtu}" * bool(host.path_mtu)
+        device, mtu = host.device, f" mtu lock {host.path_mtu}" if host.path_mtu else ""
         lines = [f"link set {device} address {own.mac} up"]
         for family in self.families:
-            no_dad = " nodad noprefixroute" * (family == "ipv6")
+            no_dad = " nodad noprefixroute" if family == "ipv6" else ""
             lines.append(f"address add {own.address(family)} dev {device}{no_dad}")
             for other in others:
                 address = other.address(family)

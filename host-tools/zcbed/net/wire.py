@@ -74,7 +74,7 @@ class Wire:
 
     def wait(self, condition: Callable[[], object], failure: str) -> None:
         """Wait until frames have arrived that make `condition` true."""
-        deadline = time.monotonic() + self._patience.seconds
+        deadline = time.monotonic() + self._patience.allowance(failure)
         while True:
             seen = len(self.frames())
             if condition():

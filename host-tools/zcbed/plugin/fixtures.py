@@ -55,9 +55,8 @@ def trial(request: pytest.FixtureRequest, _zcbed_testbed: Testbed) -> Trial:
     """Owns what the test makes in the guest, and audits it afterwards."""
     lab, arguments = _zcbed_testbed.lab, boot_arguments_of(request.node)
     chosen = cell_of(request.node)
-    _zcbed_testbed.trial = Trial(
-        lab.guest(arguments), lab.path(chosen.topology, arguments) if chosen else None
-    )
+    path = lab.path(chosen.topology, arguments) if chosen else None
+    _zcbed_testbed.trial = Trial(lab.guest(arguments), path, _zcbed_testbed.check)
     return _zcbed_testbed.trial
 
 

@@ -52,10 +52,10 @@ class Judge:
             return (yield)
         try:
             yield
-            for failure in self._testbed.check.failures:
-                raise failure
             if trial := self._testbed.trial:
                 trial.finish(audit=True)
+            self._testbed.check.raise_first()
+            if trial:
                 trial.guest.check_health()
         except _OUTCOME_EXCEPTIONS as error:
             self._clean_up_after(item, error)

@@ -122,7 +122,7 @@ def _boot_inner(outer: Guest, network: Network, channel: Channel) -> Guest:
         # With the event index, the driver would sleep until most of its frames are back.
         *("-device", "virtio-net-pci,netdev=net,event_idx=off,romfile="),
     )
-    patience = Patience(_SLOWDOWN * outer.patience.seconds / Patience().seconds)
+    patience = Patience(_SLOWDOWN * outer.patience.factor)
     if not channel.arrived(0, 4 * patience.hang_seconds):
         qemu.refresh()
         console = last_lines(qemu.stderr.decode(errors="replace"))

@@ -4,9 +4,10 @@ import struct
 
 from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Out, Struct
+from zcbed.guest.checks import Checks
 from zcbed.guest.sockets import ControlMessage
 from zcbed.zerocopy.flow import Flow
-from zcbed.zerocopy.ledger import Completion, describe_ids
+from zcbed.zerocopy.ledger import Completion
 from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.sender import Sender
 
@@ -51,12 +52,11 @@ def enter_notifications(sender: Sender, sends: int, notifications: bytes) -> lis
     ledger = sender.ledger
     for _ in range(sends):
         ledger.issue()
-    completions = [
-        ledger.complete(ControlMessage(*record))
-        for record in NOTIFICATION.iter_unpack(notifications)
-    ]
-    if ledger.pending:
-        raise sender.guest.patience.expired(
-            f"no notification for ids {describe_ids(ledger.pending)}"
-        )
+    completions, each = [], Checks()
+    for record in NOTIFICATION.iter_unpack(notifications):
+        with each:
+            completions.append(ledger.complete(ControlMessage(*record)))
+    each.raise_first()
+    if lost := ledger.owed():
+        raise sender.give_up(lost)
     return completions

@@ -199,9 +199,13 @@ class Flow(Sender):
 
     def audit(self, check: Checks) -> None:
         """Also check that nothing written after a completion got out."""
+        usable = not self.socket.closed and getattr(self.socket.process, "alive", True)
+        if check.failures and self.ledger.owed() and usable:
+            with contextlib.suppress(GuestError):
+                self.cork(False)  # The test may have ended before it could.
         super().audit(check)
         if not self.receiver.closed and (self.protocol, self.receiver) != ("tcp", self.listener):
-            with contextlib.suppress(GuestError):  # The test may have reset the connection.
+            with check, contextlib.suppress(GuestError):  # The test may have reset the connection.
                 self._read_arrivals(0)
 
     def dispose(self) -> None:
@@ -225,9 +229,9 @@ class Flow(Sender):
         while True:
             reads = [self.receiver.queue_receive(_READ_SIZE) for _ in range(count)]
             messages = [read.get() for read in reads]
-            for message in filter(None, messages):
-                check_unpoisoned(self.memory, message.data, "the peer")
-                self.arrived += [message.data] * bool(message.data or self.protocol == "udp")
+            data = [m.data for m in messages if m and (m.data or self.protocol == "udp")]
+            self.arrived += data
+            check_unpoisoned(self.memory, b"\0".join(data), "the peer")
             if messages[-1] is None or (self.protocol == "tcp" and not messages[-1].data):
                 return
             count = 16

@@ -61,13 +61,15 @@ def describe_ids(numbers: Iterable[int]) -> str:
         else:
             ranges.append([number, number])
     shown = [str(first) if first == last else f"{first}-{last}" for first, last in ranges[:8]]
-    return ", ".join(shown + ["..."] * (len(ranges) > 8))
+    return ", ".join([*shown, "..."] if len(ranges) > 8 else shown)
 
 
 class Ledger:
     def __init__(self, address_family: int) -> None:
         self.next_id = 0
         self.pending: dict[int, Sequence[Buffer]] = {}
+        self.written_off: set[int] = set()
+        """Ids that a failure has told of. Nobody waits for them, but they may still come."""
         self.other_errors: list[ExtendedError] = []
         """Timestamps and network errors that were in the error queue."""
         self.channel = ERROR_CHANNELS[address_family]
@@ -77,6 +79,9 @@ class Ledger:
         self.pending[self.next_id] = buffers
         self.next_id += 1
         return self.next_id - 1
+
+    def owed(self) -> list[int]:
+        return [id_ for id_ in self.pending if id_ not in self.written_off]
 
     def read(self, message: Message) -> Completion | None:
         """Judge a message from the error queue."""
@@ -88,10 +93,8 @@ class Ledger:
             self.other_errors.append(entry)
             return None
         if message.data or message.flags != socket.MSG_ERRQUEUE:
-            raise KernelFailure(
-                f"malformed notification: {len(message.data)} bytes of data, "
-                f"msg_flags {message.flags:#x}"
-            )
+            what = f"{len(message.data)} bytes of data, msg_flags {message.flags:#x}"
+            raise self._breach(entry.info, entry.data, f"malformed notification: {what}")
         return self.complete(reports[0])
 
     def complete(self, report: ControlMessage) -> Completion:
@@ -103,19 +106,18 @@ class Ledger:
             (code & ~SO_EE_CODE_ZEROCOPY_COPIED, f"ee_code {code}"),
         ):
             if wrong:
-                raise KernelFailure(f"malformed notification: {what}")
+                raise self._breach(first, last, f"malformed notification: {what}")
         return self.complete_range(first, last, bool(code))
 
     def complete_range(self, first: int, last: int, copied: bool) -> Completion:
         if first > last:
-            raise KernelFailure(f"malformed notification: the range [{first}, {last}]")
+            raise self._breach(last, first, f"malformed notification: the range [{first}, {last}]")
         if last >= self.next_id:
-            raise KernelFailure(
-                f"a notification for [{first}, {last}], but only {self.next_id} ids were used"
-            )
+            what = f"a notification for [{first}, {last}], but only {self.next_id} ids were used"
+            raise self._breach(first, last, what)
         covered = range(first, last + 1)
         if doubled := [id_ for id_ in covered if id_ not in self.pending]:
-            raise KernelFailure(f"ids completed twice: {describe_ids(doubled)}")
+            raise self._breach(first, last, f"ids completed twice: {describe_ids(doubled)}")
         freed = [buffer for id_ in covered for buffer in self.pending.pop(id_)]
         freed = [buffer for buffer in freed if not self._in_use(buffer)]
         for buffer in freed[:_BUFFERS_COMPARED]:
@@ -123,6 +125,10 @@ class Ledger:
         for buffer in freed:
             buffer.poison()
         return Completion(first, last, copied)
+
+    def _breach(self, first: int, last: int, what: str) -> KernelFailure:
+        self.written_off.update(id_ for id_ in self.pending if first <= id_ <= last)
+        return KernelFailure(what)
 
     def _in_use(self, buffer: Buffer) -> bool:
         return any(buffer.overlaps(other) for sent in self.pending.values() for other in sent)

@@ -3,16 +3,18 @@
 import itertools
 import mmap
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from zcbed.errors import KernelFailure
+from zcbed.errors import Leak
+from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Process
 
 POISON = 0xDB
 """Fills a buffer once the kernel has reported it free. Generated data never contains it."""
 
+_LEAKED = "the kernel leaks references to {} of the sent pages"
 _MAP_FIXED = 0x10
 _COMPARED_SIZE = 16 << 10
 _REGION = 0x10_0000_0000
@@ -127,6 +129,8 @@ class Memory:
         self.rewritten = False
         self.poison_is_unique = True
         self.snapshots: list[tuple[Callable[[], bytes], bytes]] = []
+        self.lost_sends: list[Sequence[Buffer]] = []
+        """The buffers of each send that never completed, and may so still be pinned."""
         self._mappings: list[Mapping] = []
         self._region = self._next_address = region
         self._seeds = itertools.count()
@@ -174,23 +178,32 @@ class Memory:
         self._mappings.append(Mapping(process, address, bytearray(size)))
         return Buffer(self._mappings[-1], 0, size, self)
 
-    def release(self, *, audit: bool) -> None:
-        """Unmap everything. With `audit`, fail if the kernel still refers to any of the pages."""
+    def release(self, check: Checks | None) -> None:
+        """Unmap everything. With `check`, see that the kernel has let go of the pages."""
         agent, patience = self.guest.agent, self.guest.patience
         mappings = [m for m in self._mappings if m.mapped and m.process is agent]
         self._mappings = []
         region = self._region, self._next_address - self._region
-        if audit and any(content() != written for content, written in self.snapshots):
-            raise KernelFailure("the kernel wrote into a buffer that it was only to send")
-        if mappings and audit and self.guest.has("PROC_PAGE_MONITOR"):
+        if check and any(content() != written for content, written in self.snapshots):
+            check.breach("the kernel wrote into a buffer that it was only to send")
+        if mappings and check and self.guest.has("PROC_PAGE_MONITOR"):
             files = agent.open("/proc/self/pagemap"), agent.open("/proc/kpageflags")
             # The agent sleeps a millisecond at a time, which often takes longer.
-            unmapping = agent.submit("unmap", *region, int(patience.seconds * 250), *files)
+            naps = int(patience.allowance(_LEAKED.format(0)) * 250)
+            unmapping = agent.submit("unmap", *region, naps, *files)
             for file in files:
                 agent.post("close", file)
             if unmapping.outcome() == "EUCLEAN":
-                raise KernelFailure("the kernel freed a sent page that is still mapped")
-            if alive := unmapping.result():
-                raise patience.expired(f"the kernel leaks references to {alive} of the sent pages")
+                check.breach("the kernel freed a sent page that is still mapped")
+            elif (alive := unmapping.result()) > self._pages_of_lost_sends():
+                raise Leak(patience.expired(_LEAKED.format(alive)))
         elif mappings:
             agent.post("munmap", *region)
+
+    def _pages_of_lost_sends(self) -> int:
+        page = self.guest.page_size
+        spans = (
+            range(buffer.address // page, -(-(buffer.address + len(buffer)) // page))
+            for buffer in itertools.chain(*self.lost_sends)
+        )
+        return len(set[int]().union(*spans))

@@ -146,7 +146,7 @@ class ScriptedFlow(Sender):
             )
         self.acknowledged = offset
         edges = tuple((self._start + edge) % 2**32 for block in sack for edge in block)
-        self.guest.timeline.append(f"ACK {offset}{f', SACK {list(sack)}' * bool(sack)}")
+        self.guest.timeline.append(f"ACK {offset}{f', SACK {list(sack)}' if sack else ''}")
         self._tell("A", [("SAck", edges)] if sack else [])
 
     def acknowledge_up_to(self, offset: int) -> None:
@@ -195,7 +195,8 @@ class ScriptedFlow(Sender):
         if not self.memory.rewritten and len(stream) <= _COMPARED_SIZE:
             for offset, data in self._segments():
                 if data != stream[offset : offset + len(data)]:
-                    raise KernelFailure(f"the segment at byte {offset} is not what was sent")
+                    check.breach(f"the segment at byte {offset} is not what was sent")
+                    break
 
     def dispose(self) -> None:
         if not self.socket.closed:

@@ -1,5 +1,6 @@
 """The sending socket of a flow, with its ledger."""
 
+import collections
 import select
 import socket
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from zcbed.guest.arguments import Pointer, Struct, iovecs
 from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call, GuestError, errno_name
-from zcbed.guest.sockets import MMSGHDR, ControlMessage, MemoryInfo, Socket, message_header
+from zcbed.guest.sockets import MMSGHDR, ControlMessage, MemoryInfo, Message, Socket, message_header
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY, UDP_CORK
 from zcbed.zerocopy.ledger import Completion, Ledger, describe_ids
 from zcbed.zerocopy.memory import Buffer, Memory
@@ -18,6 +19,7 @@ Payload = Buffer | Sequence[Buffer] | bytes | int
 """A buffer, one for each iovec, or the content or size of a new one."""
 
 _QUANTUM = 4096
+_LOST = "no notification for ids"
 
 
 class Sender:
@@ -32,6 +34,7 @@ class Sender:
         """What each successful send took, as it was at that time."""
         self.opted_in = False
         self._option_memory = 0
+        self._unjudged = collections.deque[Message]()
         if opt_in:
             self.opt_in(True)
 
@@ -61,17 +64,19 @@ class Sender:
         """Send without blocking. Unless `partial`, the kernel must take all of it."""
         buffers = self._buffers(payload)
         taken = self.record(self._submit(buffers, flags, control, address), buffers, flags)
-        if not partial and taken != sum(map(len, buffers)):
-            raise KernelFailure(f"a send took {taken} of {sum(map(len, buffers))} bytes")
+        if not partial:
+            _require_all(taken, buffers)
         return taken
 
     def send_each(self, payloads: Sequence[Payload], flags: int = MSG_ZEROCOPY) -> None:
         """Make several sends in one round trip."""
         sends = [self._buffers(payload) for payload in payloads]
         calls = [self._submit(buffers, flags, (), None) for buffers in sends]
+        each = Checks()  # The kernel has made them all, so the ledger must hear of them all.
         for call, buffers in zip(calls, sends, strict=True):
-            if (taken := self.record(call, buffers, flags)) != sum(map(len, buffers)):
-                raise KernelFailure(f"a send took {taken} of {sum(map(len, buffers))} bytes")
+            with each:
+                _require_all(self.record(call, buffers, flags), buffers)
+        each.raise_first()
 
     def send_batch(self, buffers: Sequence[Buffer]) -> None:
         """Send each buffer as a message of one sendmmsg."""
@@ -110,7 +115,7 @@ class Sender:
     def record(self, call: Call, buffers: Sequence[Buffer], flags: int) -> int:
         """Enter a send that was queued or started elsewhere, and return its result."""
         size = sum(map(len, buffers))
-        event = f"send {size} bytes{', MSG_ZEROCOPY' * bool(flags & MSG_ZEROCOPY)}"
+        event = f"send {size} bytes{', MSG_ZEROCOPY' if flags & MSG_ZEROCOPY else ''}"
         try:
             taken = call.result()
         except GuestError as error:
@@ -119,7 +124,7 @@ class Sender:
         self.sent.append(b"".join(buffer.data for buffer in buffers)[:taken])
         if taken and flags & MSG_ZEROCOPY and self.opted_in:
             event += f", id {self.ledger.issue(_leading(buffers, taken))}"
-        self.guest.timeline.append(event + f": took {taken}" * (taken != size))
+        self.guest.timeline.append(event if taken == size else f"{event}: took {taken}")
         return taken
 
     def failure_used_an_id(self) -> bool:
@@ -139,8 +144,9 @@ class Sender:
         while True:
             reads = [self.socket.queue_receive(64, socket.MSG_ERRQUEUE) for _ in range(count)]
             messages = [read.get() for read in reads]
-            for message in filter(None, messages):
-                if completion := self.ledger.read(message):
+            self._unjudged += filter(None, messages)  # A breach must not lose those behind it.
+            while self._unjudged:
+                if completion := self.ledger.read(self._unjudged.popleft()):
                     self.guest.timeline.append(f"completion {completion}")
                     found.append(completion)
             if messages[-1] is None:
@@ -157,16 +163,23 @@ class Sender:
         found: list[Completion] = []
 
         def owed() -> list[int]:
-            return [id_ for id_ in self.ledger.pending if id_ in wanted or not wanted]
+            return [id_ for id_ in self.ledger.owed() if id_ in wanted or not wanted]
 
         def all_in() -> bool:
             # A short wait, so that a missing wake-up fails its own test and no other.
             self._nudge()
-            found.extend(self.read_completions(0.05 if owed() else 0))
+            found.extend(self.read_completions(0.02 if owed() else 0))
             return not owed()
 
-        self.guest.patience.until(all_in, lambda: f"no notification for ids {describe_ids(owed())}")
+        patience = self.guest.patience
+        if not patience.reached(all_in, lambda: patience.allowance(f"{_LOST} 0")):
+            raise self.give_up(owed())
         return found
+
+    def give_up(self, lost: Sequence[int]) -> KernelFailure:
+        """Write off ids that have had their time, and return the failure to raise."""
+        self.ledger.written_off.update(lost)
+        return self.guest.patience.expired(f"{_LOST} {describe_ids(lost)}")
 
     def wait_until_idle(self) -> MemoryInfo:
         """Wait until no packet is charged to the socket. This reads no notification."""
@@ -204,16 +217,26 @@ class Sender:
         """Check that every id completes, and that the socket ends up charged with nothing."""
         if self.socket.closed or not getattr(self.socket.process, "alive", True):
             return
-        self.completions()
-        memory = self.wait_until_idle()
-        self.read_completions()
-        if memory.optmem != self._option_memory:
+        check.exhaust(self.completions)
+        if self.ledger.pending:
+            # What a lost send keeps charged is the same finding.
+            self.memory.lost_sends += self.ledger.pending.values()
+            return
+        memory = None
+        with check:
+            memory = self.wait_until_idle()
+        check.exhaust(self.read_completions)
+        if memory is None or memory.optmem != self._option_memory:
             memory = self.socket.memory()
         if left := memory.optmem - self._option_memory:
-            raise KernelFailure(f"{left} bytes of option memory stay charged")
+            check.breach(f"{left} bytes of option memory stay charged")
         # With nothing queued, all that a socket has reserved is unused, and whole pages.
-        if memory.fwd_alloc < 0 or (memory.fwd_alloc % _QUANTUM and not memory.rmem_alloc):
-            raise KernelFailure(f"sk_forward_alloc of an idle socket is {memory.fwd_alloc}")
+        idle = not (memory.rmem_alloc or memory.wmem_queued)
+        if memory.fwd_alloc < 0 or (idle and memory.fwd_alloc % _QUANTUM):
+            check.breach(f"sk_forward_alloc of an idle socket is {memory.fwd_alloc}")
+
+    def dispose(self) -> None:
+        self.socket.close()
 
     def _nudge(self) -> None:
         """Do what the path needs before it frees the packets that it has sent."""
@@ -236,6 +259,11 @@ class Sender:
         header = message_header([(b.address, len(b)) for b in buffers], address, control)
         flags |= socket.MSG_DONTWAIT
         return self.socket.process.submit("sendmsg", self.socket.fd, header, flags)
+
+
+def _require_all(taken: int, buffers: Sequence[Buffer]) -> None:
+    if taken != sum(map(len, buffers)):
+        raise KernelFailure(f"a send took {taken} of {sum(map(len, buffers))} bytes")
 
 
 def _leading(buffers: Sequence[Buffer], size: int) -> list[Buffer]:

@@ -1,8 +1,6 @@
 """All that one test makes in a guest, and the audit that follows every test."""
 
 import contextlib
-import errno
-import socket
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 from typing import Protocol as Interface
@@ -12,21 +10,18 @@ from zcbed.guest.checks import Checks
 from zcbed.guest.guest import LOCKED_MEMORY_LIMIT, Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import Process, Worker
-from zcbed.guest.sockets import inet_address
 from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Family, Protocol
-from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
 from zcbed.zerocopy.flow import Flow, check_unpoisoned
 from zcbed.zerocopy.huge import huge_pages
+from zcbed.zerocopy.memlock import locked_pages, pages_charged_for
 from zcbed.zerocopy.memory import Buffer, Memory
 from zcbed.zerocopy.scripted import ScriptedFlow
-
-_SMALLEST_CHARGE = 2
 
 
 class Audited(Interface):
     def audit(self, check: Checks) -> None:
-        """Fail if the kernel still owes something."""
+        """Record each thing that the kernel still owes. The test may have been cut short."""
 
     def dispose(self) -> None:
         """Free what the guest holds, whatever state the test left it in."""
@@ -37,10 +32,14 @@ ResourceT = TypeVar("ResourceT")
 
 
 class Trial:
-    def __init__(self, guest: Guest, path: NetworkPath | None = None) -> None:
+    def __init__(
+        self, guest: Guest, path: NetworkPath | None = None, check: Checks | None = None
+    ) -> None:
         self.guest = guest
         self._path = path
-        self.check = Checks()
+        self.check = check or Checks()
+        self.undone = True
+        """False if something could not be undone, which leaves the guest unfit for more tests."""
         self.memory = Memory(guest)
         self._audited: list[Audited] = []
         self._deferred = contextlib.ExitStack()
@@ -87,15 +86,17 @@ class Trial:
     def audited(self, subject: AuditedT) -> AuditedT:
         """Have something audited after the test, and then disposed of."""
         self._audited.append(subject)
-        self._deferred.callback(subject.dispose)
+        self.defer(subject.dispose)
         return subject
 
     def keep(self, resource: contextlib.AbstractContextManager[ResourceT]) -> ResourceT:
         """Enter a context until the test and the audit of its flows are over."""
-        return self._deferred.enter_context(resource)
+        entered = resource.__enter__()
+        self.defer(resource.__exit__, None, None, None)
+        return entered
 
     def defer(self, undo: Callable[..., object], *arguments: object) -> None:
-        self._deferred.callback(undo, *arguments)
+        self._deferred.callback(self._undo, undo, *arguments)
 
     def set_sysctl(self, namespace: Namespace, name: str, value: object) -> None:
         """Change a sysctl for this test."""
@@ -109,75 +110,69 @@ class Trial:
         shared = self.guest.initial_namespace
         self.set_sysctl(self.path.sender if own else shared, "net.core.optmem_max", size)
 
-    def expect_locked(self, pages: int) -> None:
+    def expect_locked(self, pages: int, *, or_up_to: int = 0) -> None:
         """Check how many pages are charged to the agent's user, which no file shows."""
-        just_enough = pages + _SMALLEST_CHARGE
+        found = [pages]
+
+        def as_expected() -> bool:
+            found.append(locked_pages(self.guest, guess=found[-1]))
+            return pages <= found[-1] <= max(pages, or_up_to)
+
         self.guest.patience.until(
-            lambda: self._sends_under(just_enough - 1, just_enough) == [-errno.ENOBUFS, 1],
-            lambda: f"{self._locked_pages()} pages of locked memory are charged, not {pages}",
+            as_expected, lambda: f"{found[-1]} pages of locked memory are charged, not {pages}"
         )
 
-    def finish(self, *, audit: bool) -> None:
-        """Undo everything. With `audit`, check that the kernel has done the same."""
+    def finish(self, *, audit: bool = True) -> None:
+        """Undo everything. With `audit`, record wherever the kernel has not done the same."""
         if self._finished:
             return
-        self._finished = True
+        self._finished = self.guest.patience.auditing = True
+        check, path = self.check, self._path
         try:
             with self._deferred:
+                if path:
+                    self._undo(path.release_holds)
                 for subject in self._audited if audit else ():
-                    subject.audit(self.check)
-            if self._path:
-                self._path.remove_holds(settle=audit)
-            if audit:
-                self._audit_path()
-        except BaseException:
-            audit = False
-            raise
+                    with check:
+                        subject.audit(check)
+            if path:
+                self._undo(lambda: path.remove_holds(settle=audit))
+            if path and audit:
+                self._audit_path(path)
+            with check:
+                self.memory.release(check if audit else None)
+            if audit and self._audited:
+                sizes = (sum(map(len, send)) for send in self.memory.lost_sends)
+                with check:
+                    self.expect_locked(
+                        0, or_up_to=sum(pages_charged_for(self.guest, size) for size in sizes)
+                    )
         finally:
-            self.memory.release(audit=audit)
-        if audit and self._audited:
-            self.expect_locked(0)
+            self.guest.patience.auditing = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.finish(audit=error_type is None)
+        try:
+            self.finish(audit=error_type is None)
+        finally:
+            self.guest.patience.end_test(failed=bool(error_type or self.check.failures))
+        if error_type is None:
+            self.check.raise_first()
 
-    def _audit_path(self) -> None:
-        path = self._path
-        if path is None:
-            return
-        self.guest.patience.until(
-            lambda: path.sender.sockets_in_use() <= self._sockets_before,
-            "a closed socket is never freed",
-        )
-        for frame in path.wire.frames() if path.wire else ():
-            check_unpoisoned(self.memory, frame.data, "the wire")
+    def _undo(self, undo: Callable[..., object], *arguments: object) -> None:
+        undone, self.undone = self.undone, False
+        with self.check:
+            undo(*arguments)
+            self.undone = undone
 
-    def _locked_pages(self) -> int:
-        """Search for the lowest limit that leaves room for a send."""
-        low, high = (
-            -_SMALLEST_CHARGE,
-            LOCKED_MEMORY_LIMIT // self.guest.page_size - _SMALLEST_CHARGE,
-        )
-        while low < high:
-            middle = (low + high) // 2
-            fits = self._sends_under(middle + _SMALLEST_CHARGE) == [1]
-            low, high = (low, middle) if fits else (middle + 1, high)
-        return low
-
-    def _sends_under(self, *limits: int) -> list[int]:
-        """Try a one-byte send under each locked-memory limit, in pages. Each completes at once."""
-        guest, results = self.guest, []
-        with guest.initial_namespace.socket() as sock:
-            address = inet_address("127.0.0.1", 9)
-            sock.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
-            sock.queue_bind(address)
-            for pages in limits:
-                guest.limit_locked_memory(pages * guest.page_size)
-                arguments = (sock.fd, b".", 1, MSG_ZEROCOPY, address, len(address))
-                results.append(guest.agent.submit("sendto", *arguments))
-            guest.limit_locked_memory(LOCKED_MEMORY_LIMIT)
-        guest.agent.sync()
-        return [result.status() for result in results]
+    def _audit_path(self, path: NetworkPath) -> None:
+        most = self._sockets_before + len(self.memory.lost_sends)
+        with self.check:
+            self.guest.patience.until(
+                lambda: path.sender.sockets_in_use() <= most, "a closed socket is never freed"
+            )
+        with self.check:
+            for frame in path.wire.frames() if path.wire else ():
+                check_unpoisoned(self.memory, frame.data, "the wire")
