@@ -1,5 +1,6 @@
 """The gate and the tables, on a stored measurement."""
 
+import contextlib
 import csv
 import io
 import json
@@ -11,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zcbed.bench.catalog import BENCHMARKS
-from zcbed.bench.gate import gate
+from zcbed.bench.gate import check_comparable, gate
 from zcbed.bench.model import load_measurement
 from zcbed.bench.tables import as_csv, break_even, describe_measurement
+from zcbed.errors import ZcbedError
 
 STORED = Path(__file__).with_name("bench-v1.json")
 
@@ -98,7 +100,7 @@ def test_unknown_benchmark():
         ('"instructions"', '"time"', "meter is 'time', not 'instructions'"),
         ('"x86_64"', '"aarch64"', "architecture is 'aarch64', not 'x86_64'"),
         ("emulator version ", "emulator version 1", "QEMU version is"),
-        ('"version": 1', '"version": 3', "upgrade zcbed"),
+        ('"version": 1', '"version": 4', "upgrade zcbed"),
         ('"gated": true', '"gated": false', "no gated rows"),
         ('"rows"', '"lines"', "is damaged"),
     ],
@@ -106,3 +108,21 @@ def test_unknown_benchmark():
 def test_unfit_baseline(old, new, message):
     Path("bench.json").write_text(STORED.read_text().replace(old, new))
     assert message in refusal("bench", "notification", "--baseline", ".")
+
+
+@pytest.mark.parametrize(
+    ("version", "qemu", "arch", "refused"),
+    [
+        (2, "7.2.22", "x86_64", True),
+        (3, "7.2.22", "x86_64", False),
+        (2, "10.0.2", "x86_64", False),
+        (2, "7.2.22", "aarch64", False),
+    ],
+)
+def test_a_baseline_is_refused_if_only_its_kernel_used_cmpxchg16b(version, qemu, arch, refused):
+    baseline = load_measurement(STORED)
+    baseline.version, baseline.kernel.arch = version, arch
+    baseline.machine.qemu = f"QEMU emulator version {qemu}"
+    refusing = pytest.raises(ZcbedError, match="measure the baseline again")
+    with refusing if refused else contextlib.nullcontext():
+        check_comparable(baseline, QEMU=baseline.machine.qemu)

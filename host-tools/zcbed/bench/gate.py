@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from zcbed.bench.model import Measurement
 from zcbed.errors import ZcbedError
+from zcbed.machine.virtme import corrupts_flags
 
 DEFAULT_THRESHOLD = 3.0
 _PHASES = ("send", "peer", "read", "system")
@@ -68,6 +69,11 @@ def check_comparable(baseline: Measurement, **ours: str) -> None:
         if theirs[what] != value:
             subject = what.replace("QEMU", "QEMU version")
             raise ZcbedError(f"the baseline's {subject} is '{theirs[what]}', not '{value}'")
+    if baseline.version < 3 and corrupts_flags(baseline.kernel.arch, ours.get("QEMU", "")):
+        raise ZcbedError(
+            "the baseline's kernel used CMPXCHG16B, which zcbed now turns off under this QEMU, "
+            "so its counts are lower; measure the baseline again"
+        )
     if not any(row.gated for row in baseline.rows):
         raise ZcbedError(
             "the baseline has no gated rows: only rows that never wait repeat, "

@@ -9,7 +9,7 @@ import pydantic
 from zcbed.report.model import KernelInfo, MachineInfo, Record
 from zcbed.schema import load_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BENCH_FILE = "bench.json"
 _SIZE_LIMIT = 64 << 20
 

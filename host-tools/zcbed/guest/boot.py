@@ -6,7 +6,7 @@ import platform
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
@@ -21,7 +21,7 @@ from zcbed.machine.fabric import NicModel, make_fabric
 from zcbed.machine.qemu import Qemu
 from zcbed.machine.root import staged_root
 from zcbed.machine.splats import find_splat, last_lines
-from zcbed.machine.virtme import qemu_command
+from zcbed.machine.virtme import corrupts_flags, qemu_command, qemu_version
 from zcbed.resources import cache_dir
 
 ACCELERATORS = ("auto", "kvm", "tcg")
@@ -39,6 +39,7 @@ _BOOT_ARGUMENTS = (
 # QEMU's _PRT is a long AML loop, run for each PCI device that is enabled: half of a boot, and
 # with KASAN more than ACPI's timeout. The MP table routes interrupts as well.
 _PC_ARGUMENTS = ("acpi=noirq",)
+_X86_FEATURE_CX16 = "141"  # Linux 5.10 knows a feature only by its number.
 _KVM_DEADLINE = 20.0
 
 
@@ -95,10 +96,10 @@ class Boot:
         self._fabric.close()
 
     def _start(self) -> None:
-        spec = self._spec
+        spec = replace(self._spec, accel=self.accel)
         command = boot_command(self._kernel, spec)
         self._fabric = make_fabric(spec.nics)
-        command += [*_hardware(self._kernel, spec, self.accel), *self._fabric.qemu_arguments()]
+        command += [*_hardware(self._kernel, spec), *self._fabric.qemu_arguments()]
         try:
             self._qemu = Qemu(
                 [*command, *spec.qemu_arguments], self._fabric.qemu_descriptors(), self._console_log
@@ -146,8 +147,13 @@ class Boot:
 
 
 def boot_command(kernel: Kernel, spec: MachineSpec) -> list[str]:
-    ours = (*_BOOT_ARGUMENTS, *_PC_ARGUMENTS * (kernel.architecture is X86_64))
-    return qemu_command(kernel, staged_root(kernel), [*ours, *spec.boot_arguments])
+    ours = _PC_ARGUMENTS if kernel.architecture is X86_64 else ()
+    arguments = [*_BOOT_ARGUMENTS, *ours, *spec.boot_arguments]
+    if spec.accel != "kvm" and corrupts_flags(kernel.arch, qemu_version(kernel)):
+        # Unlike a CPU without it, this leaves x86-64-v2 to user space. Only the last one counts.
+        cleared = re.findall(r"(?<!\S)clearcpuid=(\S+)", " ".join(arguments))[-1:]
+        arguments.append("clearcpuid=" + ",".join([_X86_FEATURE_CX16, *cleared]))
+    return qemu_command(kernel, staged_root(kernel), arguments)
 
 
 def kvm_obstacle(arch: str) -> str | None:
@@ -165,7 +171,7 @@ def _kvm_verdict() -> Path:
     return cache_dir("hosts") / f"{boot_id}.no-kvm"
 
 
-def _hardware(kernel: Kernel, spec: MachineSpec, accel: str) -> Sequence[str]:
+def _hardware(kernel: Kernel, spec: MachineSpec) -> Sequence[str]:
     # Unlike q35, `pc` can unplug a device from its root bus. Without pointer authentication
     # and SVE, an arm64 CPU is quick to emulate.
     x86 = kernel.architecture is X86_64
@@ -175,6 +181,6 @@ def _hardware(kernel: Kernel, spec: MachineSpec, accel: str) -> Sequence[str]:
     cpus = asked[-1] if asked else str(spec.cpus)
     return (
         *("-machine", machine, "-smp", cpus, "-m", str(spec.memory_mib)),
-        *("-accel", "kvm" if accel == "kvm" else "tcg,tb-size=256"),
-        *("-cpu", "host" if accel == "kvm" else cpu),
+        *("-accel", "kvm" if spec.accel == "kvm" else "tcg,tb-size=256"),
+        *("-cpu", "host" if spec.accel == "kvm" else cpu),
     )

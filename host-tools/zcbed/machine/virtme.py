@@ -4,6 +4,7 @@ zcbed then starts that command itself. virtme-run would fork QEMU and leave it r
 killed, and its exit status says nothing about the guest.
 """
 
+import functools
 import json
 import os
 import re
@@ -40,7 +41,21 @@ def qemu_name(kernel: Kernel) -> str:
 
 
 def qemu_version(kernel: Kernel) -> str:
-    return run_tool([qemu_name(kernel), "--version"]).partition("\n")[0]
+    return _version(find_tool(qemu_name(kernel)))
+
+
+@functools.cache
+def _version(qemu: Path) -> str:
+    return run_tool([qemu, "--version"]).partition("\n")[0]
+
+
+def corrupts_flags(arch: str, qemu: str) -> bool:
+    """Whether the QEMU with this `qemu_version` can crash a kernel that uses CMPXCHG16B.
+
+    Before 8.0 it emulates the instruction without first storing how the flags are to be computed,
+    so an earlier operand can become EFLAGS. In SLUB that is a pointer, whose bits set TF or DF.
+    """
+    return arch == "x86_64" and bool(re.search(r"emulator version [0-7]\.", qemu))
 
 
 def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> list[str]:

@@ -1,0 +1,69 @@
+"""A fault of the emulator must not become a crash of the kernel under test."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from zcbed.guest.boot import MachineSpec
+from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.resolve import resolve
+from zcbed.net.lab import Lab
+
+# Exits with 1 if CMPXCHG16B lets the operand of a comparison set the direction flag.
+PROBE = """
+    .globl _start
+_start:
+    pushf
+    popf                # QEMU now keeps the flags as they are, not as operands.
+    cmp $0x400, %rax
+    cmpxchg16b (%rsp)
+    pushf
+    pop %rdi
+    shr $10, %edi
+    and $1, %edi
+    mov $60, %eax
+    syscall
+"""
+PER_CPU_CMPXCHG16B = re.compile(rb"\x65[\x48-\x4b]\x0f\xc7[\x08-\x0f\x48-\x4f]")
+
+
+def corrupts_flags(guest):
+    build = ["gcc", "-nostdlib", "-static", "-x", "assembler", "-o", "probe", "-"]
+    subprocess.run(build, input=PROBE, text=True, check=True)
+    guest.write("/tmp/probe", Path("probe").read_bytes())
+    guest.agent.call("fchmodat", 0, "/tmp/probe", 0o755)
+    probe = guest.initial_namespace.start("/tmp/probe")
+    probe.wait(check=False)
+    assert probe.status in (0, 1), "user space must keep the instruction"
+    return bool(probe.status)
+
+
+def kernel_text(guest):
+    found = guest.run("grep", "-E", " _[se]text$", "/proc/kallsyms").splitlines()
+    start, end = sorted(int(line.split()[0], 16) for line in found)
+    file = Path("text").absolute()
+    dump = f'memsave {start:#x} {end - start} "{file}"'
+    guest.qemu.command("human-monitor-command", **{"command-line": dump})
+    return file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("series", "append"),
+    [
+        ("6.12", ()),
+        ("5.10", ("clearcpuid=128",)),
+        pytest.param("6.1", (), marks=pytest.mark.slow),
+        pytest.param("latest", (), marks=pytest.mark.slow),
+    ],
+)
+def test_kernel_uses_cmpxchg16b_only_where_it_is_emulated_correctly(series, append):
+    kernel = resolve(KernelRequest(f"debian:{series}"), print)
+    with Lab(kernel, MachineSpec(accel="tcg", boot_arguments=append)) as lab:
+        guest = lab.guest()
+        faulty, features = corrupts_flags(guest), guest.read("/proc/cpuinfo").split()
+        assert ("cx16" in features) != faulty
+        assert not (faulty and PER_CPU_CMPXCHG16B.findall(kernel_text(guest)))
+        assert ("pni" in features) != bool(append), "the user's own clearcpuid must still count"
+        assert not guest.boot_complaint
