@@ -5,10 +5,7 @@ import socket
 
 import pytest
 
-from zcbed.net.capture import Tap
-from zcbed.net.device import Device
-from zcbed.testing import PLAIN, Completion, on
-from zcbed.zerocopy.abi import UDP_SEGMENT
+from zcbed.testing import PLAIN, Completion, Device, Tap, abi, on
 
 ETHERTYPES = {"ipv4": 0x0800, "ipv6": 0x86DD}
 SOL_PACKET, PACKET_IGNORE_OUTGOING = 263, 23
@@ -59,7 +56,7 @@ def test_tap_copies_every_fragment(flow, trial):
     pieces = flow.memory.scattered(12, 3400)
     buffers = [piece[index * 37 :][: 3400 >> index % 4 * 3] for index, piece in enumerate(pieces)]
     if flow.protocol == "udp":
-        flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, flow.segment_size())
+        flow.socket.set_option(socket.IPPROTO_UDP, abi.UDP_SEGMENT, flow.segment_size())
     tap = trial.keep(Tap(flow.guest, flow.path.device))
     flow.send(buffers)
     assert flow.completions() == [Completion(0, 0, copied=True)]

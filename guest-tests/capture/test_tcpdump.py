@@ -1,7 +1,6 @@
 """A capture in the guest makes the kernel copy."""
 
-from zcbed.net.capture import Tap
-from zcbed.testing import Completion, Tcpdump, on
+from zcbed.testing import Completion, Tap, Tcpdump, on
 
 
 def open_flows(trial):

@@ -1,7 +1,6 @@
 """The tcpdump scenarios of `zcbed repro`. Over IPv4: test_taps.py has both families."""
 
-from zcbed.repro.testing import play_and_expect
-from zcbed.testing import on
+from zcbed.testing import on, play_and_expect
 
 
 def both(observations):

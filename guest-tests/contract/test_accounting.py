@@ -4,20 +4,30 @@ import socket
 
 import pytest
 
-from zcbed.guest.counters import slab_objects
-from zcbed.guest.sockets import inet_address
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, on
-from zcbed.zerocopy.abi import SO_ZEROCOPY
-from zcbed.zerocopy.scripted import MSS, OPEN_WINDOW
+from zcbed.testing import MSG_ZEROCOPY, MSS, PLAIN, abi, inet_address, on
 
 # Each CPU keeps up to this many pages of TCP's count to itself, either way.
 CPU_BATCH = 1 << 20
+OPEN_WINDOW = 1 << 22
 PACKET, ROUNDS = 32 << 10, 200
 PACKETS = {
     "pure": [(PACKET, MSG_ZEROCOPY)],
     "plain-first": [(101, PLAIN), (PACKET, MSG_ZEROCOPY)],
     "plain-last": [(PACKET, MSG_ZEROCOPY), (101, PLAIN)],
 }
+
+
+def slab_objects(guest, *caches):
+    """The objects in use in each cache. Only `slub_debug` keeps a cache apart and exact."""
+    guest.require("SLUB_DEBUG")
+    for name in caches if "KASAN" in (guest.kernel.config or {}) else ():
+        # KASAN's quarantine keeps freed objects counted, until their cache is shrunk.
+        guest.write(f"/sys/kernel/slab/{name}/shrink", "1")
+    rows = map(str.split, guest.read("/proc/slabinfo").splitlines()[2:])
+    counts = {name: int(active) for name, active, *_ in rows if name in caches}
+    if merged := set(caches) - set(counts):
+        pytest.skip(f"/proc/slabinfo does not list {', '.join(sorted(merged))}")
+    return counts
 
 
 @on("virtio", protocol="tcp", family="ipv4")
@@ -29,7 +39,9 @@ def test_tcp_memory_returns_to_its_start(trial, cell, shape, ending):
     trial.limit_option_memory(1 << 20)
     peer = trial.scripted(cell.family, window=0)
     before, buffer = namespace.tcp_memory(), peer.buffer(PACKET)
-    peer.send_packets([(buffer[:size], flags) for size, flags in PACKETS[shape]], ROUNDS)
+    *leading, last = (flags for _, flags in PACKETS[shape])
+    parts = [buffer[:size] for size, _ in PACKETS[shape]]
+    peer.send_each(parts * ROUNDS, [*leading, last | socket.MSG_EOR])
     queued = (namespace.tcp_memory() - before) * page
     if shape != "pure" or trial.guest.kernel.version < (5, 16):
         assert queued > ROUNDS * PACKET - 2 * CPU_BATCH, "user pages in mixed packets are charged"
@@ -58,12 +70,12 @@ def test_trackers_and_users_are_freed(trial, cell, fate):
     address = inet_address("127.0.0.1", 9)
     before = slab_objects(guest, "skbuff_head_cache", "uid_cache")
     guest.limit_locked_memory(0 if fate == "refused" else 1 << 20)
-    flags = MSG_ZEROCOPY | socket.MSG_MORE * (fate == "closed")
+    flags = MSG_ZEROCOPY | (socket.MSG_MORE if fate == "closed" else 0)
     sends = []
     for _ in range(rounds):
         guest.charge_to_new_user()
         with trial.path.sender.socket() as sock:
-            sock.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+            sock.queue_option(socket.SOL_SOCKET, abi.SO_ZEROCOPY, 1)
             data = 1 if fate == "aborted" else b"." * 200
             for _ in range(2):
                 sends.append(agent.submit("sendto", sock.fd, data, 200, flags, address, 16))

@@ -5,10 +5,7 @@ import socket
 
 import pytest
 
-from zcbed.guest.injection import Injection
-from zcbed.net.capture import Tap
-from zcbed.testing import MSG_ZEROCOPY, Completion, ids, on
-from zcbed.zerocopy.abi import SO_TIMESTAMPING, SOF_TIMESTAMPING_SOFTWARE, SOF_TIMESTAMPING_TX_SCHED
+from zcbed.testing import MSG_ZEROCOPY, Completion, Injection, Tap, abi, ids, on
 
 
 @on("virtio", "virtio-no-tso", "virtio-no-sg")
@@ -87,8 +84,8 @@ def test_copy_that_fails_half_way_harms_nothing(flow, trial):
 def test_timestamp_that_cannot_copy_is_dropped(flow, trial):
     """Without memory for the copy, no timestamp is queued with the user's pages in it."""
     injection = trial.keep(Injection(trial.guest))
-    flags = SOF_TIMESTAMPING_SOFTWARE | SOF_TIMESTAMPING_TX_SCHED
-    flow.socket.set_option(socket.SOL_SOCKET, SO_TIMESTAMPING, flags)
+    flags = abi.SOF_TIMESTAMPING_SOFTWARE | abi.SOF_TIMESTAMPING_TX_SCHED
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, flags)
     with flow.path.held(), injection.no_atomic_pages():
         flow.send(1000)
     assert flow.completions() == [Completion(0, 0, copied=False)]

@@ -5,24 +5,30 @@ import socket
 
 import pytest
 
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids, on
-from zcbed.zerocopy.abi import UDP_SEGMENT
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, abi, ids, on
 
 FLAGS = {"z": MSG_ZEROCOPY, "p": PLAIN}
 MIXES = ["".join(mix) for size in (1, 2, 3) for mix in itertools.product("zp", repeat=size)]
 MIXES = [mix for mix in MIXES if "z" in mix]
 
 
+def send_within_the_reserve(flow, check, sends):
+    """Make each send, and see by how many pages, begun ones included, any overdraws the socket."""
+    lowest = 0
+    for kind, payload in sends:
+        flow.send(payload, FLAGS[kind])
+        lowest = min(lowest, flow.socket.memory().fwd_alloc)
+    check.equal(lowest // flow.guest.page_size, 0, "sk_forward_alloc is negative")
+
+
 @on("virtio", protocol="tcp")
 @pytest.mark.parametrize("mix", MIXES)
-def test_corked_tcp_shares_only_the_flagged_parts(flow, mix):
+def test_corked_tcp_shares_only_the_flagged_parts(flow, check, mix):
     """In one segment, flagged parts stay shared, plain parts are copied, and only flagged count."""
     buffers = [flow.buffer(301) for _ in mix]
     with flow.path.held() as hold:
         flow.cork(True)
-        for kind, buffer in zip(mix, buffers, strict=True):
-            flow.send(buffer, FLAGS[kind])
-            assert flow.socket.memory().fwd_alloc >= 0, "sk_forward_alloc is negative"
+        send_within_the_reserve(flow, check, zip(mix, buffers, strict=True))
         flow.cork(False)
         assert flow.completed_so_far() == []
         assert hold.packets() == 1
@@ -37,7 +43,7 @@ def test_corked_tcp_shares_only_the_flagged_parts(flow, mix):
 @pytest.mark.parametrize("mix", MIXES)
 def test_corked_udp_is_one_notification(flow, mix, segment):
     """A corked datagram completes once, when it has left; only an opening GSO append shares."""
-    flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, segment)
+    flow.socket.set_option(socket.IPPROTO_UDP, abi.UDP_SEGMENT, segment)
     buffers = [flow.buffer(400) for _ in mix]
     with flow.path.held():
         flow.cork(True)
@@ -63,19 +69,20 @@ def test_msg_more_is_one_notification(flow, mix, size):
         first = flow.ledger.next_id
         for index, kind in enumerate(mix, 1):
             assert flow.read_completions() == []
-            flow.send(size, FLAGS[kind] | socket.MSG_MORE * (index < len(mix)))
+            flow.send(size, FLAGS[kind] | (socket.MSG_MORE if index < len(mix) else 0))
         last = flow.ledger.next_id - 1
         assert flow.received() == b"".join(flow.sent[-len(mix) :])
         assert flow.completions() == [Completion(first, last, copied=True)]
 
 
 @on("loopback", "veth", protocol="udp")
-def test_unread_fragments_delay_no_completion(flow):
+def test_unread_fragments_delay_no_completion(flow, check):
     """A datagram that IP reassembled completes although its local receiver has not read it."""
     flow.send(4000)
     unread = flow.completed_so_far()
+    check.equal(ids(unread), [0], "the unread datagram held the notification")
     assert flow.received() == flow.sent[0]
-    assert unread == [Completion(0, 0, copied=True)], "the unread datagram held the notification"
+    assert unread + flow.completions() == [Completion(0, 0, copied=True)]
 
 
 @on("virtio")
@@ -105,13 +112,11 @@ def test_large_flagged_send_then_a_plain_one(flow):
 
 
 @on("virtio", "loopback", protocol="tcp")
-def test_long_mixed_stream(flow):
+def test_long_mixed_stream(flow, check):
     """Flagged and plain sends of any size can alternate under a cork."""
     flow.cork(True)
     sizes = (1, 4097, 17, 70_000, 999, 12_288, 3)
-    for kind, size in zip("zpzzppz" * 2 + "pzppzzp", sizes * 3, strict=True):
-        flow.send(size, FLAGS[kind])
-        assert flow.socket.memory().fwd_alloc >= 0, "sk_forward_alloc is negative"
+    send_within_the_reserve(flow, check, zip("zpzzppz" * 2 + "pzppzzp", sizes * 3, strict=True))
     flow.cork(False)
     assert sorted(ids(flow.completions())) == list(range(11))
     assert flow.received() == b"".join(flow.sent)

@@ -5,9 +5,7 @@ import struct
 
 import pytest
 
-from zcbed.guest.sockets import ControlMessage, inet_address
-from zcbed.testing import PLAIN, Completion, ids, on
-from zcbed.zerocopy.abi import SO_NO_CHECK, UDP_SEGMENT
+from zcbed.testing import PLAIN, Completion, ControlMessage, abi, ids, inet_address, on
 
 FULL_FRAME = {"ipv4": 1472, "ipv6": 1452}
 LARGEST = {"ipv4": 65507, "ipv6": 65527}
@@ -53,8 +51,8 @@ def test_jumbo_datagram_is_shared_until_it_is_delivered(new_flow, trial):
 @on("virtio", "virtio-no-tso", protocol="udp")
 @pytest.mark.parametrize("size", [999, 1000, 1001, 2000, 40_500])
 def test_segmented_datagram_is_shared(flow, size):
-    """UDP_SEGMENT as a control message is zerocopy, and cuts at the requested size."""
-    control = [ControlMessage(socket.IPPROTO_UDP, UDP_SEGMENT, struct.pack("H", 1000))]
+    """abi.UDP_SEGMENT as a control message is zerocopy, and cuts at the requested size."""
+    control = [ControlMessage(socket.IPPROTO_UDP, abi.UDP_SEGMENT, struct.pack("H", 1000))]
     size = 1000 + flow.path.least_shared if size == 1001 else size
     assert_shared(flow, flow.buffer(size, offset=7), shared=True, control=control)
     assert list(map(len, flow.arrived)) == [min(size - at, 1000) for at in range(0, size, 1000)]
@@ -69,9 +67,9 @@ def test_unconnected_socket_is_zerocopy(new_flow):
 
 @on("virtio", protocol="udp", family="ipv4")
 def test_ipv4_options_and_no_checksum_stay_zerocopy(flow):
-    """Neither IP options nor SO_NO_CHECK make IPv4 copy."""
+    """Neither IP options nor abi.SO_NO_CHECK make IPv4 copy."""
     flow.socket.set_option(socket.IPPROTO_IP, socket.IP_OPTIONS, b"\1\1\1\0")
-    flow.socket.set_option(socket.SOL_SOCKET, SO_NO_CHECK, 1)
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_NO_CHECK, 1)
     flow.send(1000)
     assert flow.completions() == [Completion(0, 0, copied=False)]
     assert flow.received() == flow.sent[0]
@@ -89,7 +87,7 @@ def test_extension_header_means_a_copy(flow):
 def test_one_fragment_too_many_is_refused(flow):
     """MAX_SKB_FRAGS separate pages are zerocopy; one more gives EMSGSIZE and uses no id."""
     limit = flow.guest.max_skb_frags
-    flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, 1000)
+    flow.socket.set_option(socket.IPPROTO_UDP, abi.UDP_SEGMENT, 1000)
     buffers = flow.memory.scattered(limit + 1, 1000)
     assert flow.try_send(buffers) == "EMSGSIZE"
     assert flow.completed_so_far() == []

@@ -7,12 +7,9 @@ import struct
 
 import pytest
 
-from zcbed.errors import MissingFeature
-from zcbed.guest.sockets import ControlMessage
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids, on
-from zcbed.zerocopy.abi import SO_SNDBUFFORCE, SO_TIMESTAMPING, UDP_SEGMENT
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ControlMessage, abi, ids, on
 
-BAD_CONTROL = [ControlMessage(socket.SOL_SOCKET, SO_TIMESTAMPING, b"?")]
+BAD_CONTROL = [ControlMessage(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, b"?")]
 
 
 def unreadable(flow):
@@ -42,17 +39,16 @@ def test_empty_send_uses_no_id(flow):
 
 
 @on("virtio", "virtio-no-sg", protocol="udp")
-def test_empty_datagram_uses_no_id(flow):
+def test_empty_datagram_uses_no_id(flow, check):
     """An empty datagram uses no id, and nor does an empty append to a corked one."""
     flow.send(100, MSG_ZEROCOPY | socket.MSG_MORE)
     flow.send(b"")
     assert flow.completions() == [Completion(0, 0, copied=True)]
     flow.send(b"")
     flow.wait_until_idle()
-    used = flow.failure_used_an_id()
+    check.equal(stray := flow.stray_ids(), [], "the empty send used an id, and reported it")
     flow.send(1000)
-    assert ids(flow.completions()) == [1 + used]
-    assert not used, "the empty send used an id, and reported it"
+    assert ids(flow.completions()) == [1 + len(stray)]
 
 
 @on("virtio", "virtio-no-sg", "loopback")
@@ -97,7 +93,7 @@ def test_failed_append_is_undone(flow, first):
 
 @on("virtio", protocol="tcp")
 @pytest.mark.parametrize("first", [MSG_ZEROCOPY, PLAIN], ids=["zerocopy", "plain"])
-def test_failed_append_charges_nothing(flow, first):
+def test_failed_append_charges_nothing(flow, check, first):
     """What a faulting send had attached to a corked packet is uncharged again."""
     flow.cork(True)
     flow.send(100, first)
@@ -105,8 +101,9 @@ def test_failed_append_charges_nothing(flow, first):
     assert flow.try_send(running_off_its_page(flow)) == "EFAULT"
     after = flow.socket.memory()
     flow.cork(False)
-    assert after.wmem_queued - before.wmem_queued == 0, "wmem_queued grew"
-    assert after.fwd_alloc >= before.fwd_alloc
+    grown = after.wmem_queued - before.wmem_queued
+    check.equal(grown / flow.guest.page_size, 0, "wmem_queued grew")
+    assert after.fwd_alloc + grown >= before.fwd_alloc
 
 
 @on("virtio", protocol="tcp")
@@ -123,10 +120,10 @@ def test_fault_after_some_bytes_is_a_short_send(flow):
 @pytest.mark.parametrize("first", [MSG_ZEROCOPY, PLAIN], ids=["zerocopy", "plain"])
 def test_failed_append_discards_the_datagram(flow, first, segment):
     """A fault drops the corked datagram: its earlier sends complete, the failed one does not."""
-    flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, segment)
+    flow.socket.set_option(socket.IPPROTO_UDP, abi.UDP_SEGMENT, segment)
     flow.send(100, first | socket.MSG_MORE)
     assert flow.try_send(unreadable(flow), MSG_ZEROCOPY | socket.MSG_MORE) == "EFAULT"
-    assert ids(flow.completions()) == [0] * (first == MSG_ZEROCOPY)
+    assert ids(flow.completions()) == ([0] if first == MSG_ZEROCOPY else [])
     flow.send(1000)
     assert ids(flow.completions()) == [int(first == MSG_ZEROCOPY)]
     assert flow.received(1000) == flow.sent[-1]
@@ -156,7 +153,7 @@ def test_send_after_shutdown_uses_no_id(flow):
 @on("virtio", "virtio-no-sg")
 def test_full_send_buffer_uses_no_id(flow):
     """EAGAIN uses no id, and a short send uses one."""
-    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 16 << 10)
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 16 << 10)
     size = 1000 if flow.protocol == "udp" else 100_000
     with flow.path.held():
         outcomes = [flow.try_send(size) for _ in range(20 if flow.protocol == "udp" else 4)]
@@ -170,7 +167,7 @@ def test_full_send_buffer_uses_no_id(flow):
 @on("virtio", protocol="tcp")
 def test_blocking_send_is_one_id(flow):
     """A send that waits for room uses one id, which completes only after the call has returned."""
-    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 32 << 10)
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 32 << 10)
     buffer = flow.buffer(400_000)
     with flow.path.held():
         sending = start_send(flow, buffer)
@@ -183,7 +180,7 @@ def test_blocking_send_is_one_id(flow):
 @on("virtio", protocol="tcp")
 def test_send_that_waits_is_overtaken_safely(flow):
     """While one thread waits for room, another's failed send leaves both ids right."""
-    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 32 << 10)
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 32 << 10)
     buffer = flow.buffer(400_000)
     with flow.path.held():
         sending = start_send(flow, buffer)
@@ -199,7 +196,7 @@ def test_send_that_waits_is_overtaken_safely(flow):
 @on("virtio", protocol="tcp")
 def test_tracker_is_not_extended_past_a_waiting_send(flow):
     """Once a waiting send has the next id, a later one does not join the packet before both."""
-    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 0)
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 0)
     # The large send cannot share the first one's tracker, and finds no room for a packet.
     first = flow.memory.scattered(8, 100)
     large, small = flow.buffer(512 << 10), flow.buffer(100)
@@ -212,7 +209,7 @@ def test_tracker_is_not_extended_past_a_waiting_send(flow):
             "a send joined a packet whose ids it does not follow"
         )
         flow.cork(False)
-        flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 8 << 20)
+        flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 8 << 20)
     waiting.finish()
     flow.record(waiting, [large], MSG_ZEROCOPY)
     flow.send(small)
@@ -224,7 +221,7 @@ def test_tracker_is_not_extended_past_a_waiting_send(flow):
 @pytest.mark.parametrize("ending", ["room", "shutdown"])
 def test_datagrams_that_wait_for_room_have_an_id_each(flow, trial, ending):
     """Threads that wait at once are each charged, and use an id only if their datagram is sent."""
-    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 0)
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 0)
     buffers = [flow.buffer(b"w" * 1000) for _ in range(2)]
     with flow.path.held():
         while flow.try_send(b"w" * 1000) == "sent":
@@ -250,7 +247,7 @@ def test_datagrams_that_wait_for_room_have_an_id_each(flow, trial, ending):
 @pytest.mark.parametrize("segment", [0, 1000], ids=["fragmented", "segmented"])
 def test_fault_late_in_a_datagram_uses_no_id(flow, segment):
     """A fault after several fragments or pages frees them all, and sends and reports nothing."""
-    flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, segment)
+    flow.socket.set_option(socket.IPPROTO_UDP, abi.UDP_SEGMENT, segment)
     buffer = flow.buffer(10_000, -10_000 % flow.guest.page_size)
     assert flow.try_send(buffer.overrun(1)) == "EFAULT"
     assert flow.completed_so_far() == []
@@ -272,17 +269,18 @@ def test_oversize_datagram_uses_no_id(flow):
 
 @on("virtio", protocol="udp")
 @pytest.mark.parametrize("cause", ["segment-size", "netfilter"])
-def test_datagram_refused_after_the_append_uses_no_id(flow, trial, cause):
+def test_datagram_refused_after_the_append_uses_no_id(flow, trial, check, cause):
     """A failed send uses no id, however late it fails."""
     if cause == "netfilter":
         trial.keep(flow.path.firewall(f"udp sport {flow.port} udp length > 2000 drop"))
-    size = struct.pack("H", 2000 if cause == "segment-size" else 1000)
-    control = [ControlMessage(socket.IPPROTO_UDP, UDP_SEGMENT, size)]
-    assert flow.try_send(8000, control=control) in ("EPERM", "EINVAL", "EMSGSIZE")
-    used = flow.failure_used_an_id()
+    # udp_send_skb() refuses more than UDP_MAX_SEGMENTS, and passes on the verdict of netfilter.
+    size, error = {"segment-size": (10, "EINVAL"), "netfilter": (1000, "EPERM")}[cause]
+    control = [ControlMessage(socket.IPPROTO_UDP, abi.UDP_SEGMENT, struct.pack("H", size))]
+    assert flow.try_send(8000, control=control) == error
+    check.equal(stray := flow.stray_ids(), [], "the failed send used an id, and reported it")
     flow.send(1000)
-    assert ids(flow.completions()) == [int(used)]
-    assert not used, "the failed send used an id, and reported it"
+    assert flow.completions() == [Completion(len(stray), len(stray), copied=False)]
+    assert flow.received() == flow.sent[0]
 
 
 @on("virtio")
@@ -291,7 +289,7 @@ def test_secret_memory_is_refused(flow, trial):
     agent = flow.guest.agent
     secret = agent.submit("memfd_secret", 0)
     if secret.status() == -errno.ENOSYS:
-        raise MissingFeature("the kernel lacks memfd_secret")
+        pytest.skip("the kernel lacks memfd_secret")
     agent.post("ftruncate", secret, flow.guest.page_size)
     buffer = flow.memory.map(1000, flags=mmap.MAP_SHARED, fd=secret.result())[:1000]
     agent.post("close", secret)

@@ -1,21 +1,30 @@
 """Segments, clones and copies of a packet: a send completes when the last of them is gone."""
 
-import contextlib
 import enum
+import os
 import socket
+import stat
 import struct
 
 import pytest
 
-from zcbed.net.device import Device
-from zcbed.net.nfqueue import NetfilterQueue
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, Lane, ids, on
-from zcbed.vhost.backends import open_macvtap
-from zcbed.zerocopy.abi import UDP_GRO
+from zcbed.testing import (
+    MSG_ZEROCOPY,
+    PLAIN,
+    Completion,
+    Device,
+    Lane,
+    NetfilterQueue,
+    Socket,
+    abi,
+    ids,
+    on,
+)
 
 pytestmark = on("holders.toml")
 
-TUNSETTXFILTER = 0x400454D1
+TUNSETOFFLOAD, TUNSETTXFILTER = 0x400454D0, 0x400454D1
+CHECKSUM_AND_TSO = 0x7
 
 
 class Mark(enum.IntEnum):
@@ -114,7 +123,7 @@ def test_netfilter_queue_keeps_the_send_pending(flow, trial, last):
     else:
         queue.decide(1, accept=last == "verdict")
     assert flow.completions() == [Completion(0, 0, copied=False)]
-    assert flow.received_so_far() == flow.sent[0] * (last == "verdict")
+    assert flow.received_so_far() == (flow.sent[0] if last == "verdict" else b"")
 
 
 @on("holders.toml", protocol="udp")
@@ -139,21 +148,33 @@ def test_mangled_packet_leaves_the_buffer_alone(flow, trial):
     assert flow.completions() == [Completion(0, 0, copied=True)]
 
 
+def open_macvtap(guest, device):
+    # The nodes in /dev are named by interface index, which namespaces share.
+    agent, node = guest.agent, "/tmp/macvtap"
+    major, minor = guest.read(f"{device.sysfs}/macvtap/tap{device.index}/dev").split(":")
+    agent.post("mknodat", 0, node, stat.S_IFCHR | 0o600, os.makedev(int(major), int(minor)))
+    device.namespace.enter()
+    reader = Socket(agent, agent.call("openat", 0, node, os.O_RDWR | os.O_CLOEXEC))
+    agent.post("unlinkat", 0, node, 0)
+    return reader
+
+
 @on("holders.toml", protocol="udp", family="ipv4")
-def test_unread_macvtap_delays_no_completion(flow, trial):
+def test_unread_macvtap_delays_no_completion(flow, check):
     """A macvtap's reader, like a tap's, gets a copy and cannot keep the sender waiting."""
-    with contextlib.closing(open_macvtap(Device(flow.path.sender, "macvtap0"))) as reader:
-        reader.accept_offloads()
+    with open_macvtap(flow.guest, Device(flow.path.sender, "macvtap0")) as reader:
+        reader.ioctl(TUNSETOFFLOAD, CHECKSUM_AND_TSO)
         send_marked(flow, 1000, Mark.MACVTAP)
         assert flow.received() == flow.sent[0]
         flow.wait_until_idle()
         unread = flow.completed_so_far()
-    assert ids(unread + flow.completions()) == [0]
-    assert unread, "the unread macvtap held the pages"
+    check.equal(ids(unread), [0], "the unread macvtap held the pages")
+    # It completes as copied, unless it has just been found to have kept the pages.
+    assert unread + flow.completions() == [Completion(0, 0, copied=bool(unread))]
 
 
 @on("tun")
-def test_tap_that_drops_a_packet_completes_only_its_own_share(flow, trial):
+def test_tap_that_drops_a_packet_completes_only_its_own_share(flow, check):
     """A refused datagram completes at once, and a refused clone leaves TCP's data pending."""
 
     def refuse(refusing):
@@ -164,9 +185,14 @@ def test_tap_that_drops_a_packet_completes_only_its_own_share(flow, trial):
     flow.send(1000)
     early = flow.read_completions()
     refuse(False)
+    if flow.protocol == "tcp":
+        check.equal(ids(early), [], "TCP still needed the pages")
+    else:
+        check.equal(ids(early), [0], "the refused datagram kept the pages")
+    assert flow.received_so_far() == b""
     flow.disconnect()
-    assert ids(early + flow.completions()) == [0]
-    assert ids(early) == [0] * (flow.protocol == "udp"), "TCP still needed the pages"
+    # tun_net_xmit() applies its filter before it copies.
+    assert early + flow.completions() == [Completion(0, 0, copied=False)]
 
 
 @on("veth-gro")
@@ -175,7 +201,7 @@ def test_gro_merges_no_shared_pages(flow, mix):
     """Packets that arrive in one batch are each copied, and none completes for another."""
     size, more = flow.segment_size(), 0
     if flow.protocol == "udp":
-        flow.receiver.set_option(socket.IPPROTO_UDP, UDP_GRO, 1)
+        flow.receiver.set_option(socket.IPPROTO_UDP, abi.UDP_GRO, 1)
     else:
         more = socket.MSG_MORE | socket.MSG_EOR  # No PSH, which would end the batch.
     with flow.path.held():

@@ -1,11 +1,11 @@
 """Locked memory, option memory and the size of one tracker: each limit, and the way back."""
 
 import socket
+import struct
 
 import pytest
 
-from zcbed.testing import PLAIN, Completion, ids, on
-from zcbed.zerocopy.abi import SO_SNDBUFFORCE
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, abi, ids, on
 
 pytestmark = on("virtio")
 
@@ -49,7 +49,7 @@ def test_oversize_send_is_refused_whole(new_flow, trial):
 def test_large_send_is_charged_for_all_that_it_offers(flow, trial):
     """A send is charged by its full length, even if it is cut short, and refunded as much."""
     page, size = flow.guest.page_size, 5 << 20
-    flow.socket.set_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, 16 << 10)
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 16 << 10)
     buffer = flow.memory.map(size)
     with flow.path.held():
         flow.guest.limit_locked_memory(size + page)
@@ -219,6 +219,23 @@ def test_tracker_grows_to_512_kib(trial, cell, sizes):
     assert ids(peer.completions()) == list(range(0 if shared else last, last + 1))
 
 
+def send_single_bytes(peer, count):
+    """Make `count` zerocopy sends of one byte, a thousand to a system call."""
+    size = min(count, 1024)
+    data = peer.buffer(size)
+    vectors = peer.buffer(b"".join(struct.pack("PN", data.address + i, 1) for i in range(size)))
+    places = range(vectors.address, vectors.address + len(vectors), 16)
+    table = peer.buffer(b"".join(struct.pack(abi.MMSGHDR, 0, 0, p, 1, 0, 0, 0, 0) for p in places))
+    agent, flags = peer.guest.agent, MSG_ZEROCOPY | socket.MSG_DONTWAIT
+    for done in range(0, count, size):
+        wanted = min(size, count - done)
+        taken = agent.call("sendmmsg", peer.socket.fd, table.address, wanted, flags)
+        peer.sent.append(data.data[:taken])
+        for _ in range(taken):
+            peer.ledger.issue()
+        assert taken == wanted, f"the send with id {peer.ledger.next_id} failed"
+
+
 @on("virtio", protocol="tcp", family="ipv4")
 def test_tracker_covers_at_most_65534_sends(trial, cell):
     """More sends than a tracker can count start a new one, and ids pass 16 bits."""
@@ -226,11 +243,11 @@ def test_tracker_covers_at_most_65534_sends(trial, cell):
     trial.guest.limit_locked_memory(None)
     # Before 5.16 each of these bytes takes a page of TCP's memory.
     trial.set_sysctl(trial.guest.initial_namespace, "net.ipv4.tcp_mem", "1000000 " * 3)
-    peer.send_single_bytes(TRACKER_SENDS)
+    send_single_bytes(peer, TRACKER_SENDS)
     each = peer.socket.memory().optmem
-    peer.send_single_bytes(1)
+    send_single_bytes(peer, 1)
     assert peer.socket.memory().optmem == 2 * each
-    peer.send_single_bytes(10)
+    send_single_bytes(peer, 10)
     peer.send(TRACKER_BYTES)
     peer.disconnect()
     assert peer.completions() == [Completion(0, TRACKER_SENDS + 11, copied=False)]

@@ -6,8 +6,7 @@ import socket
 
 import pytest
 
-from zcbed.testing import Completion, ids, on
-from zcbed.zerocopy.abi import UDP_SEGMENT
+from zcbed.testing import Completion, abi, ids, on
 
 pytestmark = on("virtio", "loopback")
 
@@ -16,7 +15,7 @@ MREMAP_MAYMOVE_FIXED = 3
 
 def allow_large_sends(flow):
     if flow.protocol == "udp":
-        flow.socket.set_option(socket.IPPROTO_UDP, UDP_SEGMENT, 1400)
+        flow.socket.set_option(socket.IPPROTO_UDP, abi.UDP_SEGMENT, 1400)
 
 
 @pytest.mark.parametrize("how", ["munmap", "discard", "mremap"])

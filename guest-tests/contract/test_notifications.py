@@ -7,15 +7,22 @@ import struct
 
 import pytest
 
-from zcbed.guest.arguments import Out, Pointer, Struct
-from zcbed.guest.sockets import MSGHDR, ControlMessage, inet_address, parse_control
-from zcbed.testing import PLAIN, Completion, Lane, ids, on
-from zcbed.zerocopy import abi
-from zcbed.zerocopy.ledger import ERROR_CHANNELS, EXTENDED_ERROR
-from zcbed.zerocopy.sender import Sender
+from zcbed.testing import (
+    PLAIN,
+    Completion,
+    ControlMessage,
+    Lane,
+    Out,
+    Pointer,
+    Struct,
+    abi,
+    ids,
+    inet_address,
+    on,
+    parse_control,
+)
 
 TIMESTAMP = abi.SOF_TIMESTAMPING_SOFTWARE | abi.SOF_TIMESTAMPING_OPT_ID
-SOF_TIMESTAMPING_OPT_CMSG = 1 << 10
 FRAGMENTED = 3000
 
 
@@ -142,20 +149,20 @@ def test_long_error_queue_loses_no_notification(flow, trial):
 @on("virtio")
 def test_notification_carries_nothing_else(flow):
     """A notification has no type, sender or offender, even if the socket asks for packet data."""
-    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, SOF_TIMESTAMPING_OPT_CMSG)
+    flow.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, abi.SOF_TIMESTAMPING_OPT_CMSG)
     if flow.family == "ipv4":
-        domain, option = socket.AF_INET, (socket.IPPROTO_IP, socket.IP_RECVTOS)
+        channel, option = (socket.IPPROTO_IP, abi.IP_RECVERR), socket.IP_RECVTOS
     else:
-        domain, option = socket.AF_INET6, (socket.IPPROTO_IPV6, socket.IPV6_RECVHOPLIMIT)
-    flow.socket.set_option(*option, 1)
+        channel, option = (socket.IPPROTO_IPV6, abi.IPV6_RECVERR), socket.IPV6_RECVHOPLIMIT
+    flow.socket.set_option(channel[0], option, 1)
     flow.send(1000)
     assert flow.socket.poll(0, flow.guest.patience.seconds) == select.POLLERR
     name, control = Out(128), Out(256)
-    header = Struct(MSGHDR, Pointer(name), name.size, 0, 0, Pointer(control), control.size, 0)
+    header = Struct(abi.MSGHDR, Pointer(name), name.size, 0, 0, Pointer(control), control.size, 0)
     flow.guest.agent.call("recvmsg", flow.socket.fd, header, socket.MSG_ERRQUEUE)
     _, name_size, *_, control_size, _ = header.values
-    error = EXTENDED_ERROR.pack(0, abi.SO_EE_ORIGIN_ZEROCOPY, 0, 0, 0, 0)
-    report = ControlMessage(*ERROR_CHANNELS[domain], error + bytes(len(flow.own_address)))
+    error = struct.pack("IBBBxII", 0, abi.SO_EE_ORIGIN_ZEROCOPY, 0, 0, 0, 0)
+    report = ControlMessage(*channel, error + bytes(len(flow.own_address)))
     assert (name_size, parse_control(control.data[:control_size])) == (0, [report])
     flow.ledger.complete(report)
 
@@ -164,8 +171,15 @@ def test_notification_carries_nothing_else(flow):
 def test_recvmmsg_reads_several_notifications(flow):
     """One recvmmsg returns each unmerged notification in a message of its own."""
     flow.queue_unmerged(4)
-    messages = flow.socket.receive_many(8, socket.MSG_ERRQUEUE)
-    assert ids(map(flow.ledger.read, messages)) == [1, 0, 3, 2]
+    controls = [Out(256) for _ in range(8)]
+    fields = (field for out in controls for field in (0, 0, 0, 0, Pointer(out), out.size, 0, 0))
+    vector = Struct(abi.MMSGHDR * len(controls), *fields)
+    flags = socket.MSG_ERRQUEUE | socket.MSG_DONTWAIT
+    assert flow.guest.agent.call("recvmmsg", flow.socket.fd, vector, len(controls), flags, 0) == 4
+    assert vector.values[6::8][:4] == (socket.MSG_ERRQUEUE,) * 4
+    for out, size, id_ in zip(controls, vector.values[5::8], [1, 0, 3, 2], strict=False):
+        reports = parse_control(out.data[:size])
+        assert list(map(flow.ledger.complete, reports)) == [Completion(id_, id_, copied=False)]
 
 
 @on("virtio", family="ipv4")
@@ -174,21 +188,23 @@ def test_mapped_address_reports_through_ipv6(new_flow, trial):
     flow = new_flow(connect=False)
     trial.guest.require("IPV6")
     kind = flow.socket.option(socket.SOL_SOCKET, socket.SO_TYPE)
-    sock = trial.keep(flow.path.sender.socket(socket.AF_INET6, kind))
+    sock = flow.path.sender.socket(socket.AF_INET6, kind)
+    mapped = trial.sender(sock)
     sock.queue_connect(inet_address(f"::ffff:{flow.path.peer_station.ipv4}", flow.peer_port))
-    mapped = Sender(flow.guest, flow.memory, sock, socket.AF_INET6)
     mapped.send(1000)
     assert mapped.completions() == [Completion(0, 0, copied=False)]
-    mapped.audit(trial.check)
 
 
 @on("virtio")
-def test_clearing_recverr_keeps_notifications(flow):
+def test_clearing_recverr_keeps_notifications(flow, check):
     """Switching IP_RECVERR or IPV6_RECVERR off discards network errors, and no notification."""
     set_recverr(flow, True)
     send_and_settle(flow, 1000)
     set_recverr(flow, False)
-    assert ids(flow.read_completions()) == [0]
+    check.equal(ids(flow.read_completions()), [0])
+    flow.ledger.pending.pop(0, None)  # If it was discarded, it must have left nothing behind.
+    flow.send(1000)
+    assert flow.completions() == [Completion(1, 1, copied=False)]
 
 
 @on("virtio", protocol="udp")

@@ -6,10 +6,7 @@ from socket import AF_INET, AF_INET6, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM, SOL_SOC
 
 import pytest
 
-from zcbed.guest.sockets import inet_address
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids, on
-from zcbed.zerocopy.abi import SO_ZEROCOPY, TCP_ULP
-from zcbed.zerocopy.sender import Sender
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, abi, ids, inet_address, on
 
 IPPROTO_MPTCP, SOL_TLS, TLS_TX = 262, 282, 1
 
@@ -31,26 +28,26 @@ REFUSING = {
 
 @on("virtio")
 @pytest.mark.parametrize("kind", REFUSING)
-def test_other_sockets_refuse_the_option(path, trial, kind):
-    """A socket that cannot report completions refuses SO_ZEROCOPY with EOPNOTSUPP."""
+def test_other_sockets_refuse_the_option(path, trial, check, kind):
+    """A socket that cannot report completions refuses abi.SO_ZEROCOPY with EOPNOTSUPP."""
     domain, type_, protocol, *needs = REFUSING[kind]
     trial.guest.require(*needs)
     trial.set_sysctl(path.sender, "net.ipv4.ping_group_range", "0 0")
     with path.sender.socket(domain, type_, protocol) as sock:
-        assert sock.try_option(SOL_SOCKET, SO_ZEROCOPY, 1) == "EOPNOTSUPP"
-        assert sock.option(SOL_SOCKET, SO_ZEROCOPY) == 0
+        check.equal(sock.try_option(SOL_SOCKET, abi.SO_ZEROCOPY, 1), "EOPNOTSUPP")
+        assert sock.option(SOL_SOCKET, abi.SO_ZEROCOPY) == 0
 
 
 @on("virtio")
 def test_option_is_a_boolean(new_flow):
     """The option starts off, takes 0 and 1 only, and reads back as it was last set."""
     sock = new_flow(opt_in=False).socket
-    assert sock.option(SOL_SOCKET, SO_ZEROCOPY) == 0
+    assert sock.option(SOL_SOCKET, abi.SO_ZEROCOPY) == 0
     for value in (1, 0):
-        sock.set_option(SOL_SOCKET, SO_ZEROCOPY, value)
+        sock.set_option(SOL_SOCKET, abi.SO_ZEROCOPY, value)
         for wrong in (2, -1, 256):
-            assert sock.try_option(SOL_SOCKET, SO_ZEROCOPY, wrong) == "EINVAL"
-        assert sock.option(SOL_SOCKET, SO_ZEROCOPY) == value
+            assert sock.try_option(SOL_SOCKET, abi.SO_ZEROCOPY, wrong) == "EINVAL"
+        assert sock.option(SOL_SOCKET, abi.SO_ZEROCOPY) == value
 
 
 @on("virtio", "loopback")
@@ -106,15 +103,12 @@ def test_accepted_socket_starts_afresh(new_flow, trial, inherited):
     for _ in range(2):
         client = trial.keep(path.peer.socket(domain, SOCK_STREAM))
         client.queue_connect(flow.own_address)
-        accepted = Sender(
-            flow.guest, flow.memory, trial.keep(flow.socket.queue_accept()), domain, False
-        )
-        assert accepted.socket.option(SOL_SOCKET, SO_ZEROCOPY) == inherited
+        accepted = trial.sender(flow.socket.queue_accept(), opt_in=False)
+        assert accepted.socket.option(SOL_SOCKET, abi.SO_ZEROCOPY) == inherited
         accepted.opted_in = inherited
         accepted.send(1000)
-        assert accepted.completions() == [Completion(0, 0, copied=False)] * inherited
+        assert accepted.completions() == ([Completion(0, 0, copied=False)] if inherited else [])
         assert client.next_message().data == accepted.sent[0]
-        accepted.audit(trial.check)
 
 
 @on("virtio", protocol="udp")
@@ -122,21 +116,19 @@ def test_raw_socket_ignores_the_flag(flow, trial):
     """The shared append code copies for a raw socket, whatever the flags."""
     path, domain = flow.path, flow.socket.option(SOL_SOCKET, socket.SO_DOMAIN)
     receiver = trial.keep(path.peer.socket(domain, SOCK_RAW, 253))
-    raw = Sender(flow.guest, flow.memory, path.sender.socket(domain, SOCK_RAW, 253), domain, False)
-    trial.keep(raw.socket)
+    raw = trial.sender(path.sender.socket(domain, SOCK_RAW, 253), opt_in=False)
     buffer = raw.buffer(1000)
     with path.held():
         raw.send(buffer, address=inet_address(path.peer_station.address(flow.family), 0))
         buffer.rewrite()
     assert receiver.next_message().data.endswith(raw.sent[0])
-    raw.audit(trial.check)
 
 
 @on("virtio", protocol="tcp", family="ipv4")
 def test_software_tls_refuses_the_flag(flow):
     """Software kTLS refuses MSG_ZEROCOPY with EOPNOTSUPP, and uses no id."""
     flow.guest.require("TLS")
-    flow.socket.set_option(socket.IPPROTO_TCP, TCP_ULP, b"tls")
+    flow.socket.set_option(socket.IPPROTO_TCP, abi.TCP_ULP, b"tls")
     tls_1_2, aes_gcm_128 = 0x0303, 51
     flow.socket.set_option(SOL_TLS, TLS_TX, struct.pack("HH36x", tls_1_2, aes_gcm_128))
     assert flow.try_send(1000) == "EOPNOTSUPP"

@@ -5,8 +5,7 @@ import socket
 
 import pytest
 
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, on
-from zcbed.zerocopy.scripted import MSS
+from zcbed.testing import MSG_ZEROCOPY, MSS, PLAIN, Completion, ids, on
 
 pytestmark = on("virtio", protocol="tcp")
 
@@ -20,8 +19,8 @@ def send_segment(peer, kind, size=MSS):
     """One packet: `z` flagged, `p` plain, `m` plain and then flagged, `n` the reverse."""
     parts = {"z": "z", "p": "p", "m": "pz", "n": "zp"}[kind]
     for index, part in enumerate(parts, 1):
-        flags = (MSG_ZEROCOPY if part == "z" else PLAIN) | socket.MSG_MORE * (index < len(parts))
-        peer.send(size // len(parts), flags)
+        more = socket.MSG_MORE if index < len(parts) else 0
+        peer.send(size // len(parts), (MSG_ZEROCOPY if part == "z" else PLAIN) | more)
 
 
 @pytest.mark.parametrize("size", [1, MSS, 8 * MSS, 200_000])
@@ -130,7 +129,7 @@ def test_sack_completes_nothing(peer, kinds):
         peer.expect_completed()
     for count in range(1, 6):
         # The block stays, or TCP would take the peer to have dropped it.
-        peer.acknowledge(count * MSS, sack=[(count * MSS, 5 * MSS)] * (count < 5))
+        peer.acknowledge(count * MSS, sack=[(count * MSS, 5 * MSS)] if count < 5 else [])
         peer.expect_completed(*range(count - kinds[:count].count("p")))
 
 
@@ -157,24 +156,31 @@ def test_random_acks_complete_exactly_what_they_cover(peer, seed):
         kind, size = rng.choice("zzpmn"), rng.choice((200, MSS, 1400, 4 * MSS))
         send_segment(peer, kind, size if kind in "zp" else min(size, MSS))
         total = sum(map(len, peer.sent))
-        ends += [total] * (kind != "p")
+        if kind != "p":
+            ends.append(total)
     for offset in [*sorted(rng.sample(range(total), 4) + rng.sample(ends, 2)), total]:
         start = rng.randrange(offset, total + 1)
-        peer.acknowledge(offset, sack=[(start, total)] * (offset < start < total))
+        peer.acknowledge(offset, sack=[(start, total)] if offset < start < total else [])
         peer.expect_completed(*(id_ for id_, end in enumerate(ends) if end <= offset))
 
 
-def test_mtu_probe_keeps_its_sends_pending(trial, cell):
+def test_mtu_probe_keeps_its_sends_pending(trial, cell, check):
     """Data that TCP gathers into a path MTU probe is either copied or still pending."""
     trial.set_sysctl(trial.path.sender, "net.ipv4.tcp_mtu_probing", 2)
     peer = trial.scripted(cell.family, window=0, mss=1400)
-    peer.send_each([500, 500], MSG_ZEROCOPY | socket.MSG_MORE)
+    buffers = [peer.buffer(500) for _ in range(2)]
+    peer.send_each(buffers, MSG_ZEROCOPY | socket.MSG_MORE)
     peer.send(600_000)
     peer.acknowledge(0, window=1 << 16)
     sizes = [len(data) for _, data in peer.segments()]
     assert sizes[0] > sizes[1], "TCP sent no probe"
-    peer.completed_so_far()
+    freed = ids(peer.completed_so_far())
+    for id_, buffer in enumerate(buffers):
+        if id_ in freed:
+            buffer.fill(b"B")
     peer.acknowledge(0, sack=[(sizes[0], sum(sizes))])
-    again = peer.retransmission(0)[:1000]
-    intact = again == b"".join(peer.sent)[:1000]
-    assert intact, "the probe was sent again from buffers that had been reported free"
+    contents = {b"".join(peer.sent)[:1000]: "as sent", b"B" * 1000: "as reused"}
+    again = contents.get(peer.retransmission(0)[:1000], "garbled")
+    check.equal(
+        again, "as sent", "the probe was sent again from buffers that had been reported free"
+    )

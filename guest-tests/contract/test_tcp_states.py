@@ -5,17 +5,7 @@ import struct
 
 import pytest
 
-from zcbed.guest.sockets import inet_address
-from zcbed.net.sock_diag import destroy_socket
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids, on
-from zcbed.zerocopy.abi import (
-    TCP_FASTOPEN_CONNECT,
-    TCP_FASTOPEN_NO_COOKIE,
-    TCP_MD5SIG,
-    TCP_REPAIR,
-    TCP_REPAIR_QUEUE,
-)
-from zcbed.zerocopy.scripted import MSS
+from zcbed.testing import MSG_ZEROCOPY, MSS, PLAIN, Completion, abi, ids, inet_address, on
 
 pytestmark = on("virtio", protocol="tcp")
 
@@ -24,10 +14,7 @@ RECEIVE_QUEUE, SEND_QUEUE = 1, 2
 ENDINGS = {
     "reset": (lambda peer: peer.reset(), "ECONNRESET"),
     "disconnect": (lambda peer: peer.disconnect(), "ECONNRESET"),
-    "destroy": (
-        lambda peer: destroy_socket(peer.guest, peer.path.sender, peer.socket),
-        "ECONNABORTED",
-    ),
+    "destroy": (lambda peer: peer.destroy(), "ECONNABORTED"),
 }
 
 
@@ -118,12 +105,12 @@ def test_fast_open(trial, new_flow, way, size):
     server = SERVER | WITHOUT_COOKIE | ON_EVERY_LISTENER
     trial.set_sysctl(trial.path.peer, "net.ipv4.tcp_fastopen", server)
     flow = new_flow(connect=False)
-    flow.socket.set_option(socket.IPPROTO_TCP, TCP_FASTOPEN_NO_COOKIE, 1)
+    flow.socket.set_option(socket.IPPROTO_TCP, abi.TCP_FASTOPEN_NO_COOKIE, 1)
     with flow.path.held():
         if way == "option":
-            flow.socket.set_option(socket.IPPROTO_TCP, TCP_FASTOPEN_CONNECT, 1)
+            flow.socket.set_option(socket.IPPROTO_TCP, abi.TCP_FASTOPEN_CONNECT, 1)
             flow.socket.queue_connect(flow.peer_address)
-        flags = MSG_ZEROCOPY | socket.MSG_FASTOPEN * (way == "flag")
+        flags = MSG_ZEROCOPY | (socket.MSG_FASTOPEN if way == "flag" else 0)
         flow.send(size, flags, address=flow.peer_address if way == "flag" else None, partial=True)
         assert flow.completed_so_far() == []
     flow.accept()
@@ -136,7 +123,7 @@ def test_fast_open(trial, new_flow, way, size):
 def test_blocking_fast_open_is_one_id(trial, new_flow):
     """Data in the SYN and the rest of the same send share one id."""
     flow = new_flow(connect=False)
-    flow.socket.set_option(socket.IPPROTO_TCP, TCP_FASTOPEN_NO_COOKIE, 1)
+    flow.socket.set_option(socket.IPPROTO_TCP, abi.TCP_FASTOPEN_NO_COOKIE, 1)
     buffer, address = flow.buffer(20_000), flow.peer_address
     flags = MSG_ZEROCOPY | socket.MSG_FASTOPEN
     arguments = (flow.socket.fd, buffer.address, len(buffer), flags, address, len(address))
@@ -162,7 +149,7 @@ def test_fast_open_that_takes_nothing_uses_no_id(trial, new_flow, sysctl, error)
 def test_refused_fast_open_uses_no_id(trial, new_flow):
     """A blocking send whose SYN is refused gives back the id that the SYN's data carried."""
     flow = new_flow(connect=False)
-    flow.socket.set_option(socket.IPPROTO_TCP, TCP_FASTOPEN_NO_COOKIE, 1)
+    flow.socket.set_option(socket.IPPROTO_TCP, abi.TCP_FASTOPEN_NO_COOKIE, 1)
     buffer, path = flow.buffer(500), flow.path
     closed = inet_address(path.peer_station.address(flow.family), path.new_port())
     flags = MSG_ZEROCOPY | socket.MSG_FASTOPEN
@@ -176,13 +163,13 @@ def test_refused_fast_open_uses_no_id(trial, new_flow):
 
 
 def test_sends_under_repair_keep_the_count(trial, cell):
-    """Under TCP_REPAIR a send into no queue uses no id, and one into either queue completes."""
+    """Under abi.TCP_REPAIR a send into no queue uses no id, and one into either queue completes."""
     peer = trial.scripted(cell.family)
-    peer.socket.set_option(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+    peer.socket.set_option(socket.IPPROTO_TCP, abi.TCP_REPAIR, 1)
     assert peer.try_send(MSS) == "EINVAL"
-    peer.socket.set_option(socket.IPPROTO_TCP, TCP_REPAIR_QUEUE, SEND_QUEUE)
+    peer.socket.set_option(socket.IPPROTO_TCP, abi.TCP_REPAIR_QUEUE, SEND_QUEUE)
     peer.send(MSS)
-    peer.socket.set_option(socket.IPPROTO_TCP, TCP_REPAIR_QUEUE, RECEIVE_QUEUE)
+    peer.socket.set_option(socket.IPPROTO_TCP, abi.TCP_REPAIR_QUEUE, RECEIVE_QUEUE)
     peer.send(100)
     peer.expect_completed(1)
     peer.disconnect()
@@ -193,14 +180,14 @@ def test_sends_under_repair_keep_the_count(trial, cell):
 def test_tcp_without_gso_or_sg_copies_in_send(new_flow):
     """With TCP-MD5 on a device without scatter-gather, TCP copies at once and says so."""
     flow = new_flow(connect=False)
-    flow.guest.require("TCP_MD5SIG")
+    flow.guest.require("abi.TCP_MD5SIG")
     path = flow.path
     for set_option, other in (
         (flow.set_stored_option, path.peer_station),
         (flow.listener.set_option, path.sender_station),
     ):
         key = struct.pack("128s2xH4x80s", inet_address(other.address(flow.family), 0), 4, b"test")
-        set_option(socket.IPPROTO_TCP, TCP_MD5SIG, key)
+        set_option(socket.IPPROTO_TCP, abi.TCP_MD5SIG, key)
     flow.connect()
     with path.held():
         flow.send(100, PLAIN)

@@ -65,7 +65,7 @@ def test_abortive_close_frees_unsent_data_at_once(trial, cell):
     with peer.path.held():
         peer.send(1000, MSG_ZEROCOPY | socket.MSG_EOR)
         peer.send(600_000)
-        peer.socket.set_option(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        peer.socket.reset_on_close()
         peer.close()
         trial.expect_locked(2)
 

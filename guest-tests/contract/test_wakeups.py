@@ -4,8 +4,7 @@ import select
 
 import pytest
 
-from zcbed.guest.epoll import Epoll
-from zcbed.testing import ids, on
+from zcbed.testing import Epoll, ids, on
 
 
 @on("virtio", "loopback")

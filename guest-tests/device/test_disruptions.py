@@ -5,7 +5,6 @@ The audit after each test finds the page, charge or warning that one of these le
 
 import pytest
 
-from zcbed.net import nic
 from zcbed.testing import ids, on
 
 
@@ -33,16 +32,16 @@ def ring_resized(path):
         lambda: sum("UDP" in packet and len(packet) > 1000 for packet in path.wire.packets()) >= 4,
         "the device did not send what its ring held",
     )
-    nic.resize_ring(path.guest, path.nic_device, 128)
+    path.resize_ring(128)
 
 
 def driver_unbound(path):
-    nic.unbind(path.guest, path.nic)
+    path.unbind_nic()
     yield
 
 
 def hot_unplugged(path):
-    with nic.unplugged(path.guest, path.nic):
+    with path.nic_unplugged():
         yield
 
 
@@ -104,20 +103,16 @@ def test_ring_teardown_completes_every_send(trial, path, disruption):
     check_loss_completes(trial, disruption)
 
 
-@pytest.fixture
-def own_path(_zcbed_testbed):
-    """A lost packet pins its route, which kmemleak would charge to the test that first used it."""
-    _zcbed_testbed.lab.discard_path()
-
-
 @on("virtio-no-napi-tx", protocol="udp", family="ipv4")
-def test_ring_teardown_frees_an_orphaned_packet(own_path, flow):
+def test_ring_teardown_frees_an_orphaned_packet(own_path, flow, check):
     """Without napi_tx the last packet stays in the ring, and completes when that is torn down."""
+    # A lost packet pins its route, which kmemleak would charge to the test that first used it.
     flow.path.spoiled = True
     flow.send(1000)
     assert flow.received() == flow.sent[0]
-    nic.unbind(flow.guest, flow.path.nic)
-    assert ids(flow.read_completions()) == [0], "the ring's last packet was not freed"
+    flow.path.unbind_nic()
+    check.equal(ids(flow.read_completions()), [0], "the ring's last packet was not freed")
+    flow.ledger.written_off.add(0)
 
 
 @on("virtio-multiqueue")

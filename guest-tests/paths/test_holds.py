@@ -4,8 +4,7 @@ import select
 
 import pytest
 
-from zcbed.guest.arguments import Struct
-from zcbed.testing import Completion, ids
+from zcbed.testing import Completion, Struct, ids
 
 
 def test_completion_waits_for_the_packet_and_wakes_poll(flow):
@@ -26,13 +25,18 @@ def test_completion_waits_for_the_packet_and_wakes_poll(flow):
 
 
 @pytest.mark.parametrize("segments", ["one", "many"])
-def test_write_during_a_hold(flow, segments):
+def test_write_during_a_hold(flow, check, segments):
     """A write after send reaches the peer where pages are shared, and nowhere else."""
     # TCP small queues would keep a third segment back until the release.
     expected, buffer = flow.expected(segments), flow.shaped_buffer(segments, count=2)
     if expected.result == "refused":
-        buffer = flow.shaped_buffer("one")
-        expected = flow.expected("one")
+        with flow.path.held() as hold:
+            assert flow.try_send(buffer) == "EIO", expected.reason
+            assert hold.packets() == 0
+            check.equal(flow.stray_ids(), [], "the failed send used an id, and reported it")
+            buffer.rewrite()
+        assert flow.received_so_far() == b""
+        return
     old = buffer.data
     with flow.path.held():
         flow.send(buffer)

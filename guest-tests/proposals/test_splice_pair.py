@@ -1,18 +1,17 @@
 """bpf_sock_splice_pair(): the ring is really taken, and the stream stays exact around it."""
 
+import errno
+import os
 import random
 import socket
 import struct
 
 import pytest
 
-from zcbed.guest.sockets import ControlMessage
-from zcbed.interfaces.splice import sendfile
-from zcbed.net.capture import Tap
-from zcbed.proposals.splice_pair import RING_SIZE, tcp_bytes
-from zcbed.proposals.stream import TWO_CPUS, Stream
-from zcbed.testing import PLAIN, Completion, ids, on
-from zcbed.zerocopy import abi
+from zcbed.testing import PLAIN, Completion, ControlMessage, Struct, Tap, abi, ids, on
+from zcbed.testing.proposals import RING_SIZE, tcp_bytes
+
+pytestmark = pytest.mark.series("splice-pair")
 
 LOCAL = on("loopback", "veth", protocol="tcp")
 LOOPBACK = on("loopback", protocol="tcp")
@@ -104,7 +103,7 @@ def test_stream_is_exact_around_holds(pair, cell):
         flags = chance.choice([0, 0, socket.MSG_PEEK])
         if message := pair.receiver.receive(2 * size, flags):
             assert message.data == b"".join(pair.sent)[read:][: len(message.data)]
-            read += len(message.data) * (not flags)
+            read += 0 if flags else len(message.data)
 
     for _ in range(6):
         with pair.path.held():
@@ -118,8 +117,14 @@ def test_stream_is_exact_around_holds(pair, cell):
     assert not rest or pair.receiver.start_receive(len(rest), socket.MSG_WAITALL).data() == rest
 
 
+def start_stream(writer, reader, size, seed, cpu):
+    """Start the loop of vm/agent/stream.c, with the writer on `cpu` and the reader on the other."""
+    job = Struct("2i3I3Ii", int(writer.fd), int(reader.fd), size, seed, cpu, 0, 0, 0, 0)
+    return writer.process.start("stream", job), job
+
+
 @on("loopback", "veth", protocol="tcp", family="ipv4")
-@pytest.mark.boot(TWO_CPUS)
+@pytest.mark.boot("nr_cpus=2")
 @pytest.mark.parametrize(("seed", "directions", "budget"), [(1, 1, 0), (2, 1, 50), (3, 2, 0)])
 def test_stream_is_exact_on_two_cpus(pairing, new_flow, seed, directions, budget):
     """With writer and reader on two CPUs, the stream is exact between ring and TCP."""
@@ -129,8 +134,13 @@ def test_stream_is_exact_on_two_cpus(pairing, new_flow, seed, directions, budget
     pairing.expect_paired()
     flow.receiver.queue_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     ends = [(flow.socket, flow.receiver), (flow.receiver, flow.socket)][:directions]
-    streams = [Stream(*end, 8 << 20, seed + cpu, cpu) for cpu, end in enumerate(ends)]
-    assert min([stream.switches() for stream in streams]) > 0
+    streams = [start_stream(*end, 8 << 20, seed + cpu, cpu) for cpu, end in enumerate(ends)]
+    for call, _ in streams:
+        call.result(10 * flow.guest.patience.hang_seconds)
+    for _, job in streams:
+        switches, error = job.values[-2:]
+        assert error == 0, "a wrong byte" if error == -errno.EILSEQ else "the stream broke"
+        assert switches > 0, "the writer never went from TCP back to the ring"
 
 
 @on("loopback", "veth", "virtio", protocol="tcp")
@@ -172,9 +182,14 @@ def test_zerocopy_completes_every_id(pair, cell):
 
 
 @LOOPBACK
-def test_sendfile_and_iovecs_take_the_ring(pair):
+def test_sendfile_and_iovecs_take_the_ring(trial, pair):
     """The ring takes bytes from page-cache pages and from many iovecs, also where it wraps."""
-    sendfile(pair, 10000)
+    agent, data = pair.guest.agent, pair.memory.generate(10000)
+    file = agent.call("memfd_create", "sendfile", os.MFD_CLOEXEC)
+    trial.defer(agent.post, "close", file)
+    agent.call("pwrite64", file, data, len(data), 0)
+    assert agent.call("sendfile", pair.socket.fd, file, None, len(data)) == len(data)
+    pair.sent.append(data)
     assert pair.received() == pair.sent[0]
     pair.send(pair.memory.scattered(10, 999), PLAIN)
     assert pair.received() == pair.sent[1]

@@ -9,14 +9,10 @@ import termios
 
 import pytest
 
-from zcbed.guest.arguments import Out, Pointer, Struct
-from zcbed.guest.epoll import Epoll
-from zcbed.guest.sockets import Socket
-from zcbed.proposals.splice_pair import RING_SIZE, SO_BUSY_POLL, tcp_bytes
-from zcbed.testing import PLAIN, on
-from zcbed.zerocopy import abi
+from zcbed.testing import PLAIN, Epoll, Out, Pointer, Socket, Struct, abi, on
+from zcbed.testing.proposals import RING_SIZE, tcp_bytes
 
-pytestmark = on("loopback", protocol="tcp")
+pytestmark = [on("loopback", protocol="tcp"), pytest.mark.series("splice-pair")]
 
 SIOCATMARK, SO_PEEK_OFF, TCP_ZEROCOPY_RECEIVE, TCP_INQ = 0x8905, 42, 35, 36
 FOREVER = 2**31 - 1
@@ -198,7 +194,7 @@ def test_second_urgent_byte_leaves_the_first_in_the_stream(pair):
 @pytest.mark.parametrize("budget", [0, 50])
 def test_timeout_ends_a_read(pair, budget):
     """SO_RCVTIMEO gives EAGAIN, or the bytes so far; busy-polling is bounded."""
-    pair.receiver.set_option(socket.SOL_SOCKET, SO_BUSY_POLL, budget)
+    pair.receiver.set_option(socket.SOL_SOCKET, abi.SO_BUSY_POLL, budget)
     set_timeout(pair.receiver, 10000)
     assert pair.receiver.start_receive(100).outcome() == "EAGAIN"
     pair.send(50, PLAIN)
@@ -231,13 +227,13 @@ def test_program_sets_the_budget_for_one_flow(pairing, new_flow):
     pairing.poll_on(flow.peer_port, 50)
     flow.connect()
     ends = flow.socket, flow.receiver
-    assert [end.option(socket.SOL_SOCKET, SO_BUSY_POLL) for end in ends] == [0, 50]
+    assert [end.option(socket.SOL_SOCKET, abi.SO_BUSY_POLL) for end in ends] == [0, 50]
 
 
 @pytest.mark.parametrize("event", ["ring", "tcp", "close"])
 def test_busy_poll_ends_with_any_event(pair, event):
     """However large the budget, a polling reader gives up its CPU, and then sees what came."""
-    pair.receiver.set_option(socket.SOL_SOCKET, SO_BUSY_POLL, FOREVER)
+    pair.receiver.set_option(socket.SOL_SOCKET, abi.SO_BUSY_POLL, FOREVER)
     assert pair.receiver.receive() is None
     if event == "tcp":
         stamps = abi.SOF_TIMESTAMPING_TX_SCHED | abi.SOF_TIMESTAMPING_OPT_TSONLY

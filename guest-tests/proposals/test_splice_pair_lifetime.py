@@ -7,24 +7,12 @@ import struct
 
 import pytest
 
-from zcbed.errors import KernelFailure
-from zcbed.guest.injection import Injection
-from zcbed.guest.sockets import inet_address
-from zcbed.net.addresses import LOCALHOST
-from zcbed.proposals import bpf
-from zcbed.proposals.splice_pair import (
-    ACTIVE_ESTABLISHED_CB,
-    CONNECT_CB,
-    RING_SIZE,
-    Pairing,
-    require_splice_pair,
-    tcp_bytes,
-)
-from zcbed.testing import PLAIN, GuestError, on
-from zcbed.zerocopy import abi
+from zcbed.testing import PLAIN, GuestError, Injection, abi, inet_address, on
+from zcbed.testing.proposals import RING_SIZE, Pairing, bpf, tcp_bytes
 
-pytestmark = on("loopback", protocol="tcp")
+pytestmark = [on("loopback", protocol="tcp"), pytest.mark.series("splice-pair")]
 
+CONNECT_CB, ACTIVE_ESTABLISHED_CB = 3, 4
 KEY = b"stranger"
 UNREAD = pytest.mark.parametrize("size", [1000, RING_SIZE + 1000], ids=["ring", "both"])
 
@@ -108,7 +96,7 @@ def test_write_to_a_closed_peer_is_reset(pair, how):
 def test_reset_follows_the_data(pair):
     """After a reset the ring's bytes are read first, and then ECONNRESET."""
     pair.send(1000, PLAIN)
-    pair.socket.set_option(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    pair.socket.reset_on_close()
     pair.close()
     assert pair.receiver.poll(0, pair.guest.patience.seconds) & select.POLLERR
     assert pair.receiver.receive().data == pair.sent[0]
@@ -178,7 +166,8 @@ def test_sockets_under_repair_are_refused(trial, new_flow):
     """Two ends that TCP_REPAIR restores give EBUSY: their queues are filled by hand."""
     pairing, flow = Pairing(trial, callback=ACTIVE_ESTABLISHED_CB), new_flow(connect=False)
     family = flow.socket.option(socket.SOL_SOCKET, socket.SO_DOMAIN)
-    addresses = [inet_address(LOCALHOST.address(flow.family), flow.path.new_port()) for _ in "ab"]
+    host = flow.path.sender_station.address(flow.family)
+    addresses = [inet_address(host, flow.path.new_port()) for _ in "ab"]
     for sequences, (own, other) in (((1000, 2000), addresses), ((2000, 1000), addresses[::-1])):
         sock = trial.keep(flow.path.sender.socket(family, socket.SOCK_STREAM))
         sock.queue_option(socket.IPPROTO_TCP, abi.TCP_REPAIR, 1)
@@ -219,10 +208,10 @@ def test_verdict_program_is_refused(trial, pair):
     assert pair.received() == pair.sent[0]
 
 
-def test_other_program_types_cannot_call_it(guest):
+def test_other_program_types_cannot_call_it(guest, pairing):
     """The verifier refuses the kfunc to a cgroup program whose context is not sock_ops."""
     code = bpf.Assembler()
-    code.call_kfunc(require_splice_pair(guest))
+    code.call_kfunc(pairing.kfunc)
     code.exit(1)
-    with pytest.raises(KernelFailure, match="bpf_sock_splice_pair is not allowed"):
+    with pytest.raises(AssertionError, match="bpf_sock_splice_pair is not allowed"):
         code.program(guest.agent, bpf.CGROUP_SKB)

@@ -1,6 +1,7 @@
 """SCM_ZC_NOTIFICATION: sendmsg returns each completion once, and the error queue keeps the rest."""
 
 import errno
+import functools
 import random
 import select
 import socket
@@ -8,12 +9,10 @@ import struct
 
 import pytest
 
-from zcbed.guest.sockets import ControlMessage
-from zcbed.net.capture import Tap
-from zcbed.net.topology import CORE_TOPOLOGIES
-from zcbed.proposals.zc_notification import TYPES, Mailbox
-from zcbed.testing import PLAIN, Completion, Lane, ids, on
-from zcbed.zerocopy import abi
+from zcbed.testing import PLAIN, Completion, ControlMessage, Lane, Tap, abi, ids, on
+from zcbed.testing.proposals import TYPES, Mailbox
+
+pytestmark = pytest.mark.series("zc-notification")
 
 TIMESTAMPS = abi.SOF_TIMESTAMPING_SOFTWARE | abi.SOF_TIMESTAMPING_OPT_ID
 TIMESTAMPS |= abi.SOF_TIMESTAMPING_OPT_TSONLY
@@ -21,6 +20,22 @@ STAMP_THIS = ControlMessage(
     socket.SOL_SOCKET, abi.SO_TIMESTAMPING, struct.pack("I", abi.SOF_TIMESTAMPING_TX_SCHED)
 )
 CALLERS = pytest.mark.parametrize("compat", [False, True], ids=["64bit", "32bit"])
+
+
+@pytest.fixture(params=TYPES)
+def variant(request):
+    """The array inside the control message, and the array that it points to, in turn."""
+    return request.param
+
+
+@pytest.fixture
+def new_mailbox(trial, flow, variant):
+    return functools.partial(Mailbox, trial, flow, variant)
+
+
+@pytest.fixture
+def mailbox(new_mailbox):
+    return new_mailbox()
 
 
 @on("virtio")
@@ -46,7 +61,10 @@ def test_only_the_copy_back_sees_its_own_send(flow, mailbox, variant):
     assert ids(mailbox.send(1000)) == ([0, 1] if variant == "inline" else [0])
 
 
-@on(*CORE_TOPOLOGIES)
+@on(
+    *("virtio", "virtio-no-sg", "virtio-no-csum", "virtio-no-offload"),
+    *("ipsec-transport", "ipsec-tunnel", "veth", "loopback"),
+)
 def test_flag_follows_the_path(flow, mailbox):
     """An element's flag says zerocopy or copied as the path demands."""
     expected = flow.expected()

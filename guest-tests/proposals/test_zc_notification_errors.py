@@ -2,15 +2,33 @@
 
 import mmap
 import socket
+import struct
 
 import pytest
 
-from zcbed.guest.sockets import ControlMessage, message_header
-from zcbed.proposals.abi import NATIVE
-from zcbed.proposals.zc_notification import ADDRESS, TYPES, Mailbox, info_size
-from zcbed.testing import PLAIN, ids, on
+from zcbed.testing import PLAIN, ControlMessage, Pointer, Struct, abi, ids, on
+from zcbed.testing.proposals import TYPES, Mailbox
+
+pytestmark = pytest.mark.series("zc-notification")
 
 PROT_NONE = 0
+CMSGHDR, ADDRESS = struct.Struct("Nii"), struct.Struct("QQ")
+
+
+def info_size(capacity):
+    """The size of a struct zc_info."""
+    return 4 + 12 * capacity
+
+
+@pytest.fixture(params=TYPES)
+def variant(request):
+    """The array inside the control message, and the array that it points to, in turn."""
+    return request.param
+
+
+@pytest.fixture
+def mailbox(trial, flow, variant):
+    return Mailbox(trial, flow, variant)
 
 
 @pytest.fixture
@@ -114,8 +132,7 @@ def test_malformed_arguments_are_refused(flow, owed, mailbox, variant):
 @on("virtio")
 def test_length_beyond_the_control_buffer_is_refused(flow, owed, mailbox, variant):
     """A cmsg_len that overruns msg_controllen gives EINVAL, and nothing is written."""
-    header = NATIVE.control_header
-    mailbox.control.write(header.pack(len(mailbox.control) + 8, socket.SOL_SOCKET, TYPES[variant]))
+    mailbox.control.write(CMSGHDR.pack(len(mailbox.control) + 8, socket.SOL_SOCKET, TYPES[variant]))
     assert mailbox.submit(flow.buffer(1000)).outcome() == "EINVAL"
     assert mailbox.take() == []
     assert_nothing_happened(flow)
@@ -135,7 +152,9 @@ def test_socket_without_zerocopy_is_refused(trial, guest, variant):
     array = trial.memory.buffer(bytes(info_size(1)))
     data = array.data if variant == "inline" else ADDRESS.pack(array.address, len(array))
     with guest.initial_namespace.socket(socket.AF_UNIX) as sock:
-        header = message_header([(b".", 1)], control=[message(variant, data)])
+        control = CMSGHDR.pack(CMSGHDR.size + len(data), socket.SOL_SOCKET, TYPES[variant]) + data
+        vector = Pointer(Struct("PN", Pointer(b"."), 1))
+        header = Struct(abi.MSGHDR, 0, 0, vector, 1, Pointer(control), len(control), 0)
         assert guest.agent.submit("sendmsg", sock.fd, header, 0).outcome() == "EINVAL"
 
 

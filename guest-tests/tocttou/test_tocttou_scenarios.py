@@ -1,7 +1,6 @@
 """What a write to a buffer in flight can do: the tocttou scenarios of `zcbed repro`."""
 
-from zcbed.repro.testing import play_and_expect
-from zcbed.testing import on
+from zcbed.testing import on, play_and_expect
 
 SHARED = {"wire": "new", "peer": "new", "ee_code": "zerocopy"}
 PRIVATE = {"wire": "old", "peer": "old"}

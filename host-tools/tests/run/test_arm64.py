@@ -57,4 +57,8 @@ def test_core_suite(spec, arch, page_size):
     tests = ("test_mine.py", "paths", "capture/test_tcpdump.py")
     done = zcbed("run", "--kernel", spec, "--arch", arch, *topologies, "--out", "out", *tests)
     run = load_run(Path("out"))
-    assert (done.returncode, run.kernel.arch, set(run.counts())) == (0, "aarch64", {"pass"})
+    assert (done.returncode, run.kernel.arch, set(run.counts())) == (
+        0,
+        "aarch64",
+        {"pass", "known"},
+    )

@@ -93,7 +93,7 @@ def _trace_send(flow: Flow, shape: Shape, buffer: Buffer, tracer: Tracer) -> Sen
             tracer.mark()
             new = buffer.rewrite(old.translate(_INVERTED))
         if result != "sent":
-            flow.failure_used_an_id()
+            flow.stray_ids()
             return send.model_copy(update={"refused": result})
         at = min(_WITNESS_OFFSET, len(flow.sent[0]) - 1)
         byte = flow.received()[at]

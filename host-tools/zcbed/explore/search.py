@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import hypothesis
-from hypothesis import stateful, strategies
+from hypothesis import Phase, stateful, strategies
 from hypothesis.errors import HypothesisException
 
 from zcbed.errors import KernelFailure
@@ -93,7 +93,7 @@ def search(
     settings = hypothesis.settings(
         max_examples=walks,
         stateful_step_count=_STEPS,
-        phases=[hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink],
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
         database=None,
         deadline=None,
         derandomize=False,

@@ -45,7 +45,7 @@ class Walk:
         edges = [size * piece // pieces for piece in range(pieces + 1)]
         parts = [buffer[start:end] for start, end in itertools.pairwise(edges)]
         flow.send(parts, MSG_ZEROCOPY if flagged else PLAIN, control=control)
-        self._corked_bytes += size * self._corked
+        self._corked_bytes += size if self._corked else 0
         self._contents.append([buffer.data])
         if id_ in flow.ledger.pending:
             self._shared[id_] = buffer, self._contents[-1]
@@ -89,7 +89,7 @@ class Walk:
 
     def cork(self, on: bool) -> None:
         self._flow.cork(on)
-        self._corked, self._corked_bytes = on, self._corked_bytes * on
+        self._corked, self._corked_bytes = on, self._corked_bytes if on else 0
 
     def opt_in(self, on: bool) -> None:
         self._flow.opt_in(on)
@@ -107,7 +107,7 @@ class Walk:
 
     def close(self) -> None:
         """Abort the socket with whatever it has in flight, and go on with a new one."""
-        self._flow.socket.set_option(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._flow.socket.reset_on_close()
         self._flow.close()
         self.release()
         self._open()

@@ -216,18 +216,6 @@ class Socket(Descriptor):
     def start_receive(self, size: int, flags: int = 0) -> BlockingReceive:
         return BlockingReceive(self, size, flags)
 
-    def receive_many(self, count: int, flags: int = 0) -> list[Message]:
-        """Return the control data of up to `count` messages, from one recvmmsg."""
-        controls = [Out(256) for _ in range(count)]
-        fields = (x for out in controls for x in (0, 0, 0, 0, Pointer(out), out.size, 0, 0))
-        vector = Struct(MMSGHDR * count, *fields)
-        got = self.process.call("recvmmsg", self.fd, vector, count, flags | socket.MSG_DONTWAIT, 0)
-        sizes, returned_flags = vector.values[5::8], vector.values[6::8]
-        return [
-            Message(b"", parse_control(controls[index].data[: sizes[index]]), returned_flags[index])
-            for index in range(got)
-        ]
-
     def next_message(self, size: int = 1 << 16) -> Message:
         """Wait for a message that is due."""
         patience, found = self.process.patience, list[Message]()

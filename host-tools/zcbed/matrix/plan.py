@@ -5,12 +5,17 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import pytest
+
 from zcbed.errors import ZcbedError
+from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.shipped import shipped_series
 from zcbed.matrix.file import Matrix, Variant
 from zcbed.plugin.judge import new_result
+from zcbed.plugin.selection import is_meant_for
 from zcbed.plugin.session import collect_tests
 from zcbed.report.model import NO_TOPOLOGY, Result
 from zcbed.resources import data_path, digest
@@ -38,14 +43,15 @@ class Cell:
 
 
 def plan_cells(matrix: Matrix, keyword: str | None) -> list[Cell]:
-    tests: dict[str, list[Result]] = collections.defaultdict(list)
-    for result in map(new_result, collect_tests(matrix.options, keyword, matrix.tests)):
-        tests[result.topology or NO_TOPOLOGY].append(result)
+    every_series = replace(matrix.options, kernel=KernelRequest(patches=tuple(shipped_series())))
+    found: dict[str, list[tuple[pytest.Item, Result]]] = collections.defaultdict(list)
+    for item in collect_tests(every_series, keyword, matrix.tests):
+        found[(result := new_result(item)).topology or NO_TOPOLOGY].append((item, result))
     cells = [
-        Cell(variant, topology, tests[topology])
+        Cell(variant, topology, tests)
         for variant in matrix.variants
         for topology in variant.topologies
-        if tests[topology]
+        if (tests := [r for item, r in found[topology] if is_meant_for(item, variant.request)])
     ]
     if not cells:
         raise ZcbedError("no selected test runs in any cell of the matrix")

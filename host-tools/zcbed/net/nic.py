@@ -1,8 +1,6 @@
 """The guest's NICs. Each path binds the driver anew, so none inherits another's settings."""
 
-import contextlib
 import errno
-from collections.abc import Iterator
 
 from zcbed.errors import MissingFeature, ZcbedError, unknown_name
 from zcbed.guest.guest import Guest
@@ -64,30 +62,6 @@ def unbind(guest: Guest, nic: Nic) -> None:
     guest.fabric.plug(nic, False)
 
 
-@contextlib.contextmanager
-def unplugged(guest: Guest, nic: Nic) -> Iterator[None]:
-    """Take the NIC out of the running machine. Afterwards a new one is in its slot, and bound."""
-    guest.require("HOTPLUG_PCI_ACPI")
-    qemu, slot = guest.qemu, f"/sys/bus/pci/devices/{nic.pci_address}"
-
-    def in_machine() -> bool:
-        children = qemu.command("qom-list", path="/machine/peripheral")
-        return nic.name in (child["name"] for child in children)
-
-    qemu.command("device_del", id=nic.name)
-    guest.patience.until(lambda: not in_machine(), "the guest does not let go of the NIC")
-    try:
-        yield
-    finally:
-        # The human monitor takes the properties as text, as the command line does.
-        device = ",".join(f"{key}={value}" for key, value in guest.fabric.device(nic).items())
-        if refusal := qemu.command(
-            "human-monitor-command", **{"command-line": f"device_add {device}"}
-        ):
-            raise ZcbedError(f"QEMU did not add the NIC again: {refusal}")
-        guest.patience.until(lambda: guest.exists(f"{slot}/driver"), "the new NIC is not found")
-
-
 def prepare_nics(guest: Guest) -> None:
     """Load the driver, and leave every NIC unbound."""
     built_in = guest.exists(f"/sys/bus/pci/drivers/{guest.fabric.pci_driver}")
@@ -133,13 +107,9 @@ def reap_ring(device: Device) -> None:
 
 
 def resize_ring(guest: Guest, device: Device, size: int) -> None:
-    require_ring_reset(guest, device)
-    device.namespace.run("ethtool", "-G", device.name, "tx", str(size))
-
-
-def require_ring_reset(guest: Guest, device: Device) -> None:
     if guest.fabric.driver_feature != "VIRTIO_NET" or _features(guest, device)[40] != "1":
         raise MissingFeature("resizing a ring needs VIRTIO_F_RING_RESET (Linux 6.0, QEMU 7.2)")
+    device.namespace.run("ethtool", "-G", device.name, "tx", str(size))
 
 
 def _features(guest: Guest, device: Device) -> str:

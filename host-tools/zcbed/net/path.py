@@ -111,10 +111,8 @@ class NetworkPath:
     @contextlib.contextmanager
     def device_stalled(self) -> Iterator[None]:
         """Stop the NIC from taking buffers off its ring, once it has copied one more frame."""
-        if self.nic is None:
-            raise ZcbedError(f"the topology {self.topology.name} has no NIC")
         self.guest.agent.sync()
-        self.guest.fabric.stall(self.nic, True)
+        self.guest.fabric.stall(self._own_nic(), True)
         self.guest.timeline.append("stall the device")
         self._device_is_held = True
         try:
@@ -124,6 +122,35 @@ class NetworkPath:
             self._resume_device()
         # The tap wakes nobody when its limit rises. Any event makes QEMU look again.
         self.guest.agent.sync()
+
+    @contextlib.contextmanager
+    def nic_unplugged(self) -> Iterator[None]:
+        """Take the NIC out of the machine. Afterwards a new one is in its slot, and bound."""
+        guest, nic = self.guest, self._own_nic()
+        guest.require("HOTPLUG_PCI_ACPI")
+        qemu, bound = guest.qemu, f"/sys/bus/pci/devices/{nic.pci_address}/driver"
+
+        def in_machine() -> bool:
+            children = qemu.command("qom-list", path="/machine/peripheral")
+            return nic.name in (child["name"] for child in children)
+
+        qemu.command("device_del", id=nic.name)
+        guest.patience.until(lambda: not in_machine(), "the guest does not let go of the NIC")
+        try:
+            yield
+        finally:
+            # The human monitor takes the properties as text, as the command line does.
+            device = ",".join(f"{key}={value}" for key, value in guest.fabric.device(nic).items())
+            line = {"command-line": f"device_add {device}"}
+            if refusal := qemu.command("human-monitor-command", **line):
+                raise ZcbedError(f"QEMU did not add the NIC again: {refusal}")
+            guest.patience.until(lambda: guest.exists(bound), "the new NIC is not found")
+
+    def unbind_nic(self) -> None:
+        nics.unbind(self.guest, self._own_nic())
+
+    def resize_ring(self, size: int) -> None:
+        nics.resize_ring(self.guest, self.nic_device, size)
 
     @contextlib.contextmanager
     def firewall(self, *rules: str, family: str = "inet") -> Iterator[None]:
@@ -172,6 +199,11 @@ class NetworkPath:
             nics.reap_ring(self.nic_device)
         self._teardown.close()
         self.guest.agent.sync()
+
+    def _own_nic(self) -> Nic:
+        if self.nic is None:
+            raise ZcbedError(f"the topology {self.topology.name} has no NIC")
+        return self.nic
 
     def _resume_device(self) -> None:
         if self.nic and self._device_is_held:

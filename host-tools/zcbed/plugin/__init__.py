@@ -3,7 +3,7 @@
 import pytest
 
 from zcbed.options import declare_kernel_options, declare_machine_options, declare_suite_options
-from zcbed.plugin import fixtures
+from zcbed.plugin import fixtures, series
 from zcbed.plugin.coverage import LineCoverage
 from zcbed.plugin.judge import Judge
 from zcbed.plugin.leaks import Leaks
@@ -15,6 +15,7 @@ from zcbed.plugin.workers import Workers
 _MARKERS = (
     "on(*topologies, protocol, family): the cells in which a test runs; see zcbed.testing.on",
     "boot(*arguments): run in a guest with these extra kernel arguments",
+    "series(name): a test of this experimental patch series, run only where that is asked for",
     "slow: run only with --slow",
 )
 
@@ -36,3 +37,4 @@ def pytest_configure(config: pytest.Config) -> None:
     recorder = config.stash[RECORDER] = Recorder(testbed)
     for part in (fixtures, Selection(testbed), judge, recorder, Workers(testbed), *watchers):
         config.pluginmanager.register(part)
+    config.pluginmanager.register(series)

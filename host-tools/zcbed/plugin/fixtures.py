@@ -73,6 +73,12 @@ def path(trial: Trial, topology: Topology) -> NetworkPath:
 
 
 @pytest.fixture
+def own_path(_zcbed_testbed: Testbed) -> None:
+    """Named before `path` or `flow`, it has their path built anew."""
+    _zcbed_testbed.lab.discard_path()
+
+
+@pytest.fixture
 def new_flow(trial: Trial, cell: Cell) -> Callable[..., Flow]:
     """Makes flows of the cell's protocol and family; takes the options of `Trial.flow`."""
     assert cell.protocol and cell.family

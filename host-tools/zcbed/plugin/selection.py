@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import os
+import re
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -9,6 +11,7 @@ from typing import TypeVar
 import pytest
 
 from zcbed.errors import ZcbedError, unknown_name
+from zcbed.kernel.model import KernelRequest
 from zcbed.net.topology import FAMILIES, PROTOCOLS, Topology, load_topology
 from zcbed.plugin.testbed import (
     CELL_FIXTURE,
@@ -37,6 +40,26 @@ def _file_name(file: Path, working_directory: Path) -> str:
 
 def _is_shipped(file: Path) -> bool:
     return file.is_relative_to(data_path("guest-tests"))
+
+
+def is_meant_for(item: pytest.Item, kernel: KernelRequest) -> bool:
+    """A shipped test of a series is for a kernel that is given the series, unless it is named."""
+    marker = item.get_closest_marker("series")
+    if not (marker and _is_shipped(item.path)):
+        return True
+    given = {part.strip().lower() for patch in kernel.patches for part in Path(patch).parts}
+    # `check --each` gives a series' patches as files of its own, but keeps its fragment.
+    return marker.args[0] in given | {Path(f).stem for f in kernel.fragments} or _is_named(item)
+
+
+def _is_named(item: pytest.Item) -> bool:
+    """By its directory or less, or by a word of -k. A word that picks cells names no test."""
+    config, name = item.config, full_id(item).partition("[")[0]
+    words = set(re.findall(r"[^\s()]+", config.option.keyword.lower())) - {"and", "or", "not"}
+    places = (os.path.abspath(argument.partition("::")[0]) for argument in config.args)
+    return any(Path(place).is_relative_to(item.path.parent) for place in places) or any(
+        word.partition("[")[0] in name for word in words
+    )
 
 
 class Selection:
@@ -78,6 +101,8 @@ class Selection:
         if not uses_testbed(item):
             return True
         if item.get_closest_marker("slow") and not options.slow:
+            return False
+        if not is_meant_for(item, options.kernel):
             return False
         if CELL_FIXTURE in getattr(item, "fixturenames", ()):
             return cell_of(item) is not None
@@ -123,4 +148,4 @@ def _place(item: pytest.Item) -> tuple[tuple[str, ...], str]:
     # A failure shows soonest, and means most, on the plain NIC; tests without a path go last.
     name = "~" if cell is None else "" if cell.topology.name == "virtio" else cell.topology.name
     # What a topology `loads` stays, and any other path after it would need a new guest.
-    return boot_arguments_of(item), "}" * bool(cell and cell.topology.file.loads) + name
+    return boot_arguments_of(item), f"}}{name}" if cell and cell.topology.file.loads else name

@@ -12,7 +12,7 @@ from zcbed.guest.sockets import Descriptor
 HASH, ARRAY, SOCKHASH = 1, 2, 18
 CGROUP_SKB, SOCK_OPS, SK_SKB = 8, 13, 14
 CGROUP_SOCK_OPS, SK_SKB_VERDICT = 3, 38
-R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, FP = range(11)
+R0, R1, R2, R3, R4, R5, R6, R7, FP = *range(8), 10
 
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD = range(6)
 _PROG_ATTACH, _PROG_DETACH = 8, 9

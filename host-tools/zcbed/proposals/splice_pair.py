@@ -5,19 +5,18 @@ import os
 import socket
 import struct
 
-from zcbed.errors import KernelFailure, MissingFeature
+from zcbed.errors import KernelFailure
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import AT_FDCWD, errno_name
 from zcbed.guest.sockets import Descriptor, Socket
-from zcbed.proposals import bpf, btf
+from zcbed.proposals import bpf, btf, lacking
 from zcbed.proposals.bpf import FP, R0, R1, R2, R3, R4, R5, R6, R7
-from zcbed.proposals.probing import once_per_kernel
+from zcbed.zerocopy.abi import SO_BUSY_POLL
 from zcbed.zerocopy.trial import Trial
 
 RING_SIZE = 16 << 10
-SO_BUSY_POLL = 46
-CONNECT_CB, ACTIVE_ESTABLISHED_CB, PASSIVE_ESTABLISHED_CB = 3, 4, 5
 
+_ACTIVE_ESTABLISHED_CB, _PASSIVE_ESTABLISHED_CB = 4, 5
 _CGROUP = "/tmp/cgroup"
 _SO_COOKIE = 57
 _OP, _LOCAL_PORT, _RCV_NXT, _SND_NXT = 0, 68, 100, 104
@@ -26,13 +25,13 @@ _KEY, _PORT = -8, -12
 """Offsets on the program's stack."""
 _ONLY, _NOT_CALLED = bytes(4), 1
 _SOCKETS = 256
+_function_id = functools.lru_cache(1)(btf.function_id)
 
 
-@functools.partial(once_per_kernel, option="TCP_SPLICE_PAIR")
 def require_splice_pair(guest: Guest) -> int:
     """Return the kfunc's BTF id."""
-    if (number := btf.function_id(guest, "bpf_sock_splice_pair")) is None:
-        raise MissingFeature("the kernel lacks bpf_sock_splice_pair(); --patch splice-pair adds it")
+    if (number := _function_id(guest, "bpf_sock_splice_pair")) is None:
+        raise lacking(guest, "bpf_sock_splice_pair()", "TCP_SPLICE_PAIR", "splice-pair")
     return number
 
 
@@ -57,14 +56,14 @@ class Pairing:
         self,
         trial: Trial,
         *,
-        callback: int = PASSIVE_ESTABLISHED_CB,
+        callback: int = _PASSIVE_ESTABLISHED_CB,
         peer_key: bytes | None = None,
         inserts_passive: bool = True,
         calls: int = 1,
     ) -> None:
         """The options make a program that misuses the kfunc."""
         guest, agent = trial.guest, trial.guest.agent
-        kfunc = require_splice_pair(guest)
+        self.kfunc = require_splice_pair(guest)
         self.sockets = trial.keep(bpf.Map(agent, bpf.SOCKHASH, 8, 8, _SOCKETS))
         self._budgets = trial.keep(bpf.Map(agent, bpf.HASH, 4, 4, _SOCKETS))
         self._result = trial.keep(bpf.Map(agent, bpf.ARRAY, 4, 4, 1))
@@ -73,8 +72,8 @@ class Pairing:
         code = bpf.Assembler()
         code.move(R6, R1)
         code.load(R7, R6, _OP)
-        code.jump_if(R7, "==", ACTIVE_ESTABLISHED_CB, "established")
-        code.jump_if(R7, "!=", PASSIVE_ESTABLISHED_CB if inserts_passive else -1, "pair")
+        code.jump_if(R7, "==", _ACTIVE_ESTABLISHED_CB, "established")
+        code.jump_if(R7, "!=", _PASSIVE_ESTABLISHED_CB if inserts_passive else -1, "pair")
         code.label("established")
         self._set_budget(code)
         self._insert(code)
@@ -86,7 +85,7 @@ class Pairing:
         for _ in range(calls):
             code.move(R1, R6)
             code.move(R2, R7)
-            code.call_kfunc(kfunc)
+            code.call_kfunc(self.kfunc)
         code.map(R1, self._result, value=True)
         code.store(R1, 0, R0)
         code.move(R1, R7)

@@ -1,19 +1,16 @@
 """SCM_ZC_NOTIFICATION, from the series `zc-notification`: completions that sendmsg returns."""
 
-import errno
-import functools
 import mmap
 import socket
 import struct
 from collections.abc import Sequence
 from typing import Literal
 
-from zcbed.errors import KernelFailure, MissingFeature
+from zcbed.errors import KernelFailure
 from zcbed.guest.guest import Guest
-from zcbed.guest.process import Call, GuestError
+from zcbed.guest.process import Call
 from zcbed.guest.sockets import ControlMessage, inet_address, message_header, pack_control
-from zcbed.proposals.abi import COMPAT, NATIVE
-from zcbed.proposals.probing import once_per_kernel
+from zcbed.proposals import lacking
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
 from zcbed.zerocopy.ledger import Completion
 from zcbed.zerocopy.memory import Buffer, Memory
@@ -24,30 +21,26 @@ Variant = Literal["inline", "address"]
 TYPES: dict[Variant, int] = {"inline": 0x7A00, "address": 0x7A01}
 """SCM_ZC_NOTIFICATION holds the array, and SCM_ZC_NOTIFICATION_USR says where it is."""
 
-COUNT, ELEMENT, ADDRESS = struct.Struct("I"), struct.Struct("IIB3s"), struct.Struct("QQ")
+_COUNT, _ELEMENT, _ADDRESS = struct.Struct("I"), struct.Struct("IIB3s"), struct.Struct("QQ")
 _UNWRITTEN = b"\xee"
+_I386_CALLS = {"sendmmsg": 345, "sendmsg": 370}
 _BELOW_4_GIB = 0x4000_0000
 
 
-def info_size(capacity: int) -> int:
+def _info_size(capacity: int) -> int:
     """The size of a struct zc_info."""
-    return COUNT.size + capacity * ELEMENT.size
+    return _COUNT.size + capacity * _ELEMENT.size
 
 
-@functools.partial(once_per_kernel, option="SOCK_ZC_NOTIFICATION")
 def require_zc_notification(guest: Guest) -> None:
-    control = ControlMessage(socket.SOL_SOCKET, TYPES["inline"], bytes(info_size(1)))
+    control = ControlMessage(socket.SOL_SOCKET, TYPES["inline"], bytes(_info_size(1)))
     with guest.initial_namespace.socket() as sock:
         sock.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
         sock.queue_bind(address := inet_address("127.0.0.1", 9))
-        try:
-            guest.agent.call("sendmsg", sock.fd, message_header([], address, [control]), 0)
-        except GuestError as error:
-            if error.errno != errno.EINVAL:
-                raise
-            raise MissingFeature(
-                "the kernel lacks SCM_ZC_NOTIFICATION; --patch zc-notification adds it"
-            ) from None
+        call = guest.agent.submit("sendmsg", sock.fd, message_header([], address, [control]), 0)
+    if call.outcome() == "EINVAL":
+        raise lacking(guest, "SCM_ZC_NOTIFICATION", "SOCK_ZC_NOTIFICATION", "zc-notification")
+    call.result()
 
 
 class Mailbox:
@@ -69,29 +62,29 @@ class Mailbox:
     ) -> None:
         """`before` and `after` are other control messages. With `compat`, the caller is 32-bit."""
         self._sender, self._capacity, self._page = sender, capacity, trial.guest.page_size
-        self._abi, self._memory = NATIVE, trial.memory
+        self._word, self._memory = "Q", trial.memory
         if compat:
             trial.guest.require("IA32_EMULATION")
-            self._abi, self._memory = COMPAT, Memory(trial.guest, _BELOW_4_GIB)
-            trial.defer(functools.partial(self._memory.release, audit=False))
+            self._word, self._memory = "I", Memory(trial.guest, _BELOW_4_GIB)
+            trial.defer(self._memory.release, None)
         self._pages = self._memory.map(3 * self._page)
         self._pages.write(_UNWRITTEN * len(self._pages))
-        self._start, size = 2 * self._page - info_size(1), info_size(capacity)
+        self._start, size = 2 * self._page - _info_size(1), _info_size(capacity)
         self.address = self._pages.address + self._start
-        empty = COUNT.pack(0).ljust(size, _UNWRITTEN)
+        empty = _COUNT.pack(0).ljust(size, _UNWRITTEN)
         self._pages.write(empty, self._start)
 
-        data = empty if variant == "inline" else ADDRESS.pack(self.address, size)
+        data = empty if variant == "inline" else _ADDRESS.pack(self.address, size)
         ours = ControlMessage(socket.SOL_SOCKET, TYPES[variant], data)
-        control = pack_control([*before, ours, *after], self._abi.word)
-        lead = len(pack_control(before, self._abi.word)) + self._abi.control_header.size
-        self.control = self._pages[(self._start - lead) * (variant == "inline") :][: len(control)]
+        control = pack_control([*before, ours, *after], self._word)
+        lead = len(pack_control(before, self._word)) + struct.calcsize(f"{self._word}ii")
+        start = self._start - lead if variant == "inline" else 0
+        self.control = self._pages[start:][: len(control)]
         self.control.write(control)
 
     def submit(self, payload: Buffer, flags: int = MSG_ZEROCOPY) -> Call:
         """Queue a sendmsg that offers the array. The ledger knows nothing of it yet."""
-        header = self._messages([payload])
-        return self._abi.submit(self._sender.socket, "sendmsg", header, flags | socket.MSG_DONTWAIT)
+        return self._submit("sendmsg", [payload], flags | socket.MSG_DONTWAIT)
 
     def offer(self, size: int, flags: int = MSG_ZEROCOPY) -> None:
         """Send so many bytes, and leave what that returns in the array."""
@@ -106,24 +99,23 @@ class Mailbox:
     def send_batch(self, sizes: Sequence[int]) -> list[Completion]:
         """One sendmmsg, all of whose messages offer this array."""
         payloads = [self._memory.buffer(size) for size in sizes]
-        arguments = (self._messages(payloads), len(sizes), MSG_ZEROCOPY | socket.MSG_DONTWAIT)
-        count = self._abi.submit(self._sender.socket, "sendmmsg", *arguments).result()
-        self._sender.record_batch(payloads, sizes[:count])
+        call = self._submit("sendmmsg", payloads, len(sizes), MSG_ZEROCOPY | socket.MSG_DONTWAIT)
+        self._sender.record_batch(payloads, sizes[: call.result()])
         return self.take()
 
     def take(self) -> list[Completion]:
         """Have the ledger judge what is in the array, and empty it."""
         found = self._pages.mapping.process.peek(self._pages.address, len(self._pages))
-        start, end = self._start, self._start + info_size(self._capacity)
+        start, end = self._start, self._start + _info_size(self._capacity)
         written = self._pages.data
         if (found[:start], found[end:]) != (written[:start], written[end:]):
             raise KernelFailure("sendmsg wrote outside the array")
-        (count,) = COUNT.unpack_from(found, start)
+        (count,) = _COUNT.unpack_from(found, start)
         if count > self._capacity:
             raise KernelFailure(f"an array of {self._capacity} has a count of {count}")
         completions = []
-        elements = found[start + COUNT.size : start + info_size(count)]
-        for first, last, zerocopy, reserved in ELEMENT.iter_unpack(elements):
+        elements = found[start + _COUNT.size : start + _info_size(count)]
+        for first, last, zerocopy, reserved in _ELEMENT.iter_unpack(elements):
             if zerocopy > 1 or any(reserved):
                 raise KernelFailure(f"malformed element: flag {zerocopy}, padding {reserved!r}")
             completions.append(self._sender.ledger.complete_range(first, last, not zerocopy))
@@ -133,7 +125,7 @@ class Mailbox:
         return completions
 
     def set_count(self, count: int) -> None:
-        self._pages.write(COUNT.pack(count), self._start)
+        self._pages.write(_COUNT.pack(count), self._start)
 
     def protect(self, part: Literal["count", "rest"], protection: int) -> None:
         """Set the access to the page with the count, or to that with the later elements."""
@@ -146,10 +138,16 @@ class Mailbox:
         rest.write(bytes(self._page))
         rest.mapping.process.call("madvise", rest.address, self._page, mmap.MADV_DONTNEED)
 
-    def _messages(self, payloads: Sequence[Buffer]) -> int:
-        """Lay out an mmsghdr for each payload, and return the address of the first."""
-        vectors = self._memory.buffer(b"".join(map(self._abi.vector, payloads)))
-        step = len(vectors) // len(payloads)
-        places = range(vectors.address, vectors.address + len(vectors), step)
-        headers = b"".join(self._abi.message(place, self.control) for place in places)
-        return self._memory.buffer(headers).address
+    def _submit(self, name: str, payloads: Sequence[Buffer], *arguments: int) -> Call:
+        """Lay out an mmsghdr, which begins with a msghdr, for each payload, and queue the call."""
+        vector, header = struct.Struct(2 * self._word), struct.Struct(8 * self._word)
+        vectors = self._memory.buffer(b"".join(vector.pack(p.address, len(p)) for p in payloads))
+        places = range(vectors.address, vectors.address + len(vectors), vector.size)
+        control = self.control.address, len(self.control)
+        headers = b"".join(header.pack(0, 0, place, 1, *control, 0, 0) for place in places)
+        sock, address = self._sender.socket, self._memory.buffer(headers).address
+        if self._word == "Q":
+            return sock.process.submit(name, sock.fd, address, *arguments)
+        call = sock.process.submit("i386_call", _I386_CALLS[name], sock.fd, address, *arguments)
+        call.name = f"32-bit {name}"
+        return call

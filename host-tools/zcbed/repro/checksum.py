@@ -83,7 +83,8 @@ def _look_at_wire(take: Take, flow: Flow, flags: int) -> bool:
     valid = all(map(checksum_is_valid, take.path.wire.segments(flow.protocol, flow.port)))
     take.observe("checksum", "valid" if valid else "bad")
     if not valid:
-        take.abandon(flow)
+        flow.socket.reset_on_close()  # The peer will never acknowledge it.
+        flow.close()
         return True
     take.observe_payload("peer", flow.received(), flow)
     if flags:

@@ -18,10 +18,9 @@ from zcbed.zerocopy.trial import Trial
 def perform(
     scenario: Scenario, path: NetworkPath, family: Family, out: Path | None = None
 ) -> Report:
-    if out:
-        for earlier in out.glob(f"{scenario.name}[.-]*"):
-            if re.fullmatch(r"\.json|\.txt|-\d+-(wire|guest)\.pcap", _suffix(earlier, scenario)):
-                earlier.unlink()
+    for earlier in out.glob(f"{scenario.name}[.-]*") if out else ():
+        if re.fullmatch(rf"{scenario.name}(\.json|\.txt|-\d+-(wire|guest)\.pcap)", earlier.name):
+            earlier.unlink()
     with Trial(path.guest, path) as trial, scenario.setting(path):
         played = [play(case, trial, family) for case in scenario.cases]
         results = [result for result, _, _ in played]
@@ -39,10 +38,6 @@ def perform(
         write_file(out / f"{scenario.name}.json", report.model_dump_json(indent=1) + "\n")
         write_file(out / f"{scenario.name}.txt", describe_report(report) + "\n")
     return report
-
-
-def _suffix(file: Path, scenario: Scenario) -> str:
-    return file.name.removeprefix(scenario.name)
 
 
 def _trace(prevented: list[tuple[Case, CaseResult]], trial: Trial, family: Family) -> None:

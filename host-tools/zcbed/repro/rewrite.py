@@ -60,15 +60,15 @@ def _payload_rules(path: NetworkPath) -> Iterator[None]:
     path.spoiled = was_spoiled
 
 
-def _send_forbidden(take: Take, hook: str) -> bool:
+def _send_forbidden(take: Take, mark: int) -> bool:
     flow = take.flow("udp")
-    flow.socket.set_option(socket.SOL_SOCKET, socket.SO_MARK, _SKIP_NETFILTER * (hook == "tc"))
+    flow.socket.set_option(socket.SOL_SOCKET, socket.SO_MARK, mark)
     buffer = take.buffer(flow, name="new")
     take.note("send(MSG_ZEROCOPY)", preview(buffer.data))
     if take.observe("result", flow.try_send(buffer)) != "sent":
-        flow.failure_used_an_id()
+        flow.stray_ids()
     received = flow.received_so_far()
-    take.observe("peer", "new" if received else "nothing", preview(received), received)
+    take.observe("peer", "new" if received else "nothing", received)
     return bool(received)
 
 
@@ -92,8 +92,8 @@ FILTER = Scenario(
         Case("experiment", "TCP", partial(_filtered, protocol="tcp", flags=MSG_ZEROCOPY)),
         Case("experiment", "UDP", partial(_filtered, protocol="udp", flags=MSG_ZEROCOPY)),
         Case("control", "plain UDP", partial(_filtered, protocol="udp", flags=PLAIN)),
-        Case("control", "new bytes shown to netfilter", partial(_send_forbidden, hook="netfilter")),
-        Case("control", "new bytes shown to tc", partial(_send_forbidden, hook="tc")),
+        Case("control", "new bytes shown to netfilter", partial(_send_forbidden, mark=0)),
+        Case("control", "new bytes shown to tc", partial(_send_forbidden, mark=_SKIP_NETFILTER)),
     ),
     setting=_payload_rules,
 )

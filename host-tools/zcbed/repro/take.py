@@ -1,10 +1,7 @@
 """One case of a scenario while it is played: its sends, its writes and what is seen of them."""
 
 import contextlib
-import socket
-import struct
 from collections.abc import Iterator
-from typing import TypeVar
 
 from zcbed.net.capture import Tcpdump
 from zcbed.net.device import Device
@@ -20,8 +17,6 @@ CONTENTS = {"old": b"old ", "new": b"NEW!", "late": b"LATE"}
 """A buffer is filled with one of these words, so that it reads well in a capture."""
 
 _PREVIEW = 12
-
-ResourceT = TypeVar("ResourceT")
 
 
 def content(name: str, size: int) -> bytes:
@@ -50,27 +45,25 @@ class Take:
         self.steps: list[Step] = []
         self.capture = b""
         """The file that tcpdump wrote in the guest, if it saw anything."""
+        self.keep = cleanup.enter_context
+        """Enters a context until the case is over."""
         self._trial = trial
-        self._cleanup = cleanup
-
-    def keep(self, resource: contextlib.AbstractContextManager[ResourceT]) -> ResourceT:
-        """Enter a context until the case is over."""
-        return self._cleanup.enter_context(resource)
 
     def flow(self, protocol: Protocol) -> Flow:
         return self._trial.flow(protocol, self.family)
 
-    def note(self, point: str, text: str) -> None:
-        self.steps.append(Step(point=point, text=text))
+    def note(self, point: str, text: str, data: bytes | None = None) -> None:
+        self.steps.append(Step(point=point, text=text, data=None if data is None else data.hex()))
 
-    def observe(self, point: str, seen: str, text: str = "", data: bytes | None = None) -> str:
-        self.steps.append(Step(point=point, text=text or seen, seen=seen, data=_hex(data)))
+    def observe(self, point: str, seen: str, data: bytes | None = None) -> str:
+        self.note(point, seen if data is None else preview(data), data)
+        self.steps[-1].seen = seen
         return seen
 
     def observe_payload(self, point: str, data: bytes, flow: Flow) -> str:
         """Record what has become of the flow's first send at some point."""
         seen = name_content(data, len(flow.sent[0]), flow.copied_head())
-        return self.observe(point, seen, preview(data), data)
+        return self.observe(point, seen, data)
 
     def observe_ee_code(self, flow: Flow, point: str = "ee_code") -> str:
         """Wait for the completion of the flow's one outstanding send."""
@@ -88,12 +81,12 @@ class Take:
         buffer = self.buffer(flow, segments)
         flow.send(buffer, flags)
         call = "send(MSG_ZEROCOPY)" if flags & MSG_ZEROCOPY else "send()"
-        self.steps.append(Step(point=call, text=preview(buffer.data), data=_hex(buffer.data)))
+        self.note(call, preview(buffer.data), buffer.data)
         return buffer
 
     def write(self, buffer: Buffer, name: str) -> None:
         data = buffer.rewrite(content(name, len(buffer)))
-        self.steps.append(Step(point="write to buffer", text=preview(data), data=_hex(data)))
+        self.note("write to buffer", preview(data), data)
 
     @contextlib.contextmanager
     def held(self, device: Device | None = None) -> Iterator[Hold]:
@@ -113,12 +106,3 @@ class Take:
             yield tcpdump
         self.capture = tcpdump.pcap()
         self.note("stop", "tcpdump")
-
-    def abandon(self, flow: Flow) -> None:
-        """End a flow whose data the peer will never acknowledge."""
-        flow.socket.set_option(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        flow.close()
-
-
-def _hex(data: bytes | None) -> str | None:
-    return None if data is None else data.hex()

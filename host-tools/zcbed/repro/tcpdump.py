@@ -43,8 +43,9 @@ def _codes_around_capture(take: Take, place: Place | None) -> list[tuple[str, ..
     return list(zip(before, during, send_on_each("after"), strict=True))
 
 
-def _capture_toggles_copying(take: Take, place: Place | None) -> bool:
-    return ("zerocopy", "copied", "zerocopy") in _codes_around_capture(take, place)
+def _at(place: Place | None) -> Callable[[Take], bool]:
+    """Whether a capture there turns copying on and off."""
+    return lambda take: ("zerocopy", "copied", "zerocopy") in _codes_around_capture(take, place)
 
 
 def _copied_during_capture(take: Take) -> bool:
@@ -126,10 +127,6 @@ def _held_packet(take: Take) -> bool:
         late = _observe_id(take, flow)
     flow.received()
     return late
-
-
-def _at(place: Place | None) -> Callable[[Take], bool]:
-    return partial(_capture_toggles_copying, place=place)
 
 
 CLONE = Scenario(

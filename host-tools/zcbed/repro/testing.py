@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from zcbed.errors import KernelFailure, ZcbedError
+from zcbed.errors import ZcbedError
 from zcbed.net.topology import Family
 from zcbed.repro.catalog import find_scenario
 from zcbed.repro.model import Outcome
@@ -23,18 +23,11 @@ def play_and_expect(
         raise ZcbedError(f"the cases of {name} are {titles}")
     with scenario.setting(path):
         for family in families or path.families:
-            results = []
-            for case in scenario.cases:
-                results.append(play(case, trial, family).result)
-                if wrong := differences(results[-1].seen, expected[case.title]):
-                    raise KernelFailure(f"{name}, {family}, {case.title}: {'; '.join(wrong)}")
-            if (found := scenario.report(path, family, results).outcome) != outcome:
-                raise KernelFailure(f"{name}, {family}: {found}, instead of {outcome}")
-
-
-def differences(seen: Mapping[str, str], expected: Mapping[str, str]) -> list[str]:
-    return [
-        f"{point} shows {seen.get(point, 'nothing')} instead of {expected.get(point, 'nothing')}"
-        for point in {**expected, **seen}
-        if seen.get(point) != expected.get(point)
-    ]
+            results = [play(case, trial, family).result for case in scenario.cases]
+            for result in results:
+                seen, wanted = result.seen, expected[result.title]
+                for point in {**wanted, **seen}:
+                    where = f"{name}, {family}, {result.title}: {point}"
+                    trial.check.equal(seen.get(point), wanted.get(point), where)
+            found = scenario.report(path, family, results).outcome
+            trial.check.equal(found, outcome, f"{name}, {family}")

@@ -1,6 +1,8 @@
 """What a test file imports. Together with the fixtures, this is the public Python interface."""
 
+import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -13,14 +15,23 @@ from zcbed.guest.sockets import ControlMessage, Socket, inet_address, parse_cont
 from zcbed.net.capture import Tap, Tcpdump
 from zcbed.net.device import Device
 from zcbed.net.hold import Lane
-from zcbed.net.topology import FAMILIES, PROTOCOLS
+from zcbed.net.nfqueue import NetfilterQueue
+from zcbed.net.path import NetworkPath
+from zcbed.net.topology import FAMILIES, PROTOCOLS, Family, Protocol
+from zcbed.repro.testing import play_and_expect
 from zcbed.zerocopy import abi
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN
 from zcbed.zerocopy.flood import flood
 from zcbed.zerocopy.ledger import Completion, ids
+from zcbed.zerocopy.scripted import MSS
+from zcbed.zerocopy.trial import Trial
+
+if TYPE_CHECKING:
+    from zcbed.explore.search import Outcome
 
 __all__ = [
     "MSG_ZEROCOPY",
+    "MSS",
     "PLAIN",
     "Completion",
     "ControlMessage",
@@ -29,6 +40,7 @@ __all__ = [
     "GuestError",
     "Injection",
     "Lane",
+    "NetfilterQueue",
     "Out",
     "Pointer",
     "Socket",
@@ -37,12 +49,24 @@ __all__ = [
     "Tcpdump",
     "Walk",
     "abi",
+    "explore",
     "flood",
     "ids",
     "inet_address",
     "on",
     "parse_control",
+    "play_and_expect",
 ]
+
+
+def explore(
+    path: NetworkPath, protocol: Protocol, family: Family, *, seed: int, walks: int
+) -> "Outcome":
+    """Take so many seeded random walks, as `zcbed explore` does."""
+    from zcbed.explore.search import search  # Hypothesis is slow to import.
+
+    new_trial = functools.partial(Trial, path.guest, path)
+    return search(new_trial, protocol, family, seed=seed, walks=walks, shrink=False)
 
 
 def on(

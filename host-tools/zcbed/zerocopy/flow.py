@@ -107,12 +107,12 @@ class Flow(Sender):
         link = 128 if has("HYPERV_NET") or (has("WLAN") and has("MAC80211_MESH")) else None
         link = link or (96 if has("WLAN") or has("AX25") else 32)
         tunnels = any(map(has, ("NET_IPIP", "NET_IPGRE", "IPV6_SIT", "IPV6_TUNNEL")))
-        return link + 48 * tunnels - (28 if self.family == "ipv4" else 48)
+        return link + (48 if tunnels else 0) - (28 if self.family == "ipv4" else 48)
 
     def shaped_buffer(self, segments: Segments, count: int = 8, offset: int = 0) -> Buffer:
         """A buffer that leaves as one segment, or as one GSO packet of `count` full ones."""
         if self.protocol == "udp":
-            size = SEGMENT_SIZE * (segments == "many")
+            size = SEGMENT_SIZE if segments == "many" else 0
             self.socket.queue_option(socket.IPPROTO_UDP, UDP_SEGMENT, size)
         return self.buffer(
             SEGMENT_SIZE if segments == "one" else count * self.segment_size(), offset

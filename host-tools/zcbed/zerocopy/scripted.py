@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
 from zcbed.guest.arguments import Struct
 from zcbed.guest.checks import Checks
-from zcbed.guest.sockets import MMSGHDR, inet_address
+from zcbed.guest.sockets import inet_address
 from zcbed.net.addresses import ADDRESS_FAMILIES, HASTY_PEER, SCRIPTED_PEER, SENDER
 from zcbed.net.path import NetworkPath
+from zcbed.net.sock_diag import destroy_socket
 from zcbed.net.topology import Family
 from zcbed.net.wire import load_scapy, payload_of
-from zcbed.zerocopy.abi import MSG_ZEROCOPY, SIOCOUTQ, SIOCOUTQNSD, SO_SNDBUFFORCE
+from zcbed.zerocopy.abi import SIOCOUTQ, SIOCOUTQNSD, SO_SNDBUFFORCE
 from zcbed.zerocopy.ledger import Completion, describe_ids, ids
-from zcbed.zerocopy.memory import Buffer, Memory
+from zcbed.zerocopy.memory import Memory
 from zcbed.zerocopy.sender import Sender
 
 MSS = 1000
@@ -25,7 +26,7 @@ OPEN_WINDOW = 1 << 22
 _WINDOW_SCALE = 7
 _PEER_PORT, _PEER_SEQUENCE = 80, 1000
 _SOCKET_BUFFER = 512 << 20
-_COMPARED_SIZE, _BATCH = 50_000, 1024
+_COMPARED_SIZE = 50_000
 _FIONBIO, _TCP_CLOSE = 0x5421, 7
 
 
@@ -72,42 +73,14 @@ class ScriptedFlow(Sender):
         self._marker.queue_bind(inet_address(SENDER.address(family), self.port))
         self._connect(mss)
 
-    def wait_until_transmitted(self) -> None:
-        """A send that finds the one before it unsent shares its packet, and completes with it."""
-        size = sum(map(len, self.sent))
-        self.guest.patience.until(lambda: self.transmitted() >= size, "TCP does not send it all")
-
     def send_apart(self, sizes: Sequence[int]) -> None:
         """Make zerocopy sends that each have a packet and a tracker of their own."""
         for size in sizes:
             self.send(size)
-            self.wait_until_transmitted()
-
-    def send_packets(self, parts: Sequence[tuple[Buffer, int]], count: int) -> None:
-        """Queue `count` packets that are each made of these buffers, sent with these flags."""
-        *leading, (last, last_flags) = parts
-        sends = [*leading, (last, last_flags | socket.MSG_EOR)] * count
-        calls = [self._submit([buffer], flags, (), None) for buffer, flags in sends]
-        for call, (buffer, flags) in zip(calls, sends, strict=True):
-            self.record(call, [buffer], flags)
-
-    def send_single_bytes(self, count: int) -> None:
-        """Make `count` zerocopy sends of one byte, a thousand to a system call."""
-        size = min(count, _BATCH)
-        data, process = self.buffer(size), self.socket.process
-        vectors = self.buffer(b"".join(struct.pack("PN", data.address + i, 1) for i in range(size)))
-        headers = (
-            struct.pack(MMSGHDR, 0, 0, vectors.address + 16 * i, 1, 0, 0, 0, 0) for i in range(size)
-        )
-        messages = self.buffer(b"".join(headers))
-        flags = MSG_ZEROCOPY | socket.MSG_DONTWAIT
-        for done in range(0, count, size):
-            wanted = min(size, count - done)
-            if process.call("sendmmsg", self.socket.fd, messages.address, wanted, flags) != wanted:
-                raise KernelFailure(f"one of the sends from id {self.ledger.next_id} on failed")
-            self.sent.append(data.data[:wanted])
-            for _ in range(wanted):
-                self.ledger.issue()
+            # A send that finds the one before it unsent shares its packet, and completes with it.
+            self.guest.patience.until(
+                lambda: not self._queue_size(SIOCOUTQNSD), "TCP does not send it all"
+            )
 
     def segments(self) -> list[Segment]:
         """Every data segment that has left so far, retransmissions included."""
@@ -176,6 +149,10 @@ class ScriptedFlow(Sender):
         self.guest.timeline.append("RST from the peer")
         self._tell("RA")
 
+    def destroy(self) -> None:
+        """Abort the connection from outside, as `ss --kill` does."""
+        destroy_socket(self.guest, self.path.sender, self.socket)
+
     def completed_so_far(self) -> list[Completion]:
         self.path.barrier()
         return self.read_completions()
@@ -200,7 +177,7 @@ class ScriptedFlow(Sender):
 
     def dispose(self) -> None:
         if not self.socket.closed:
-            self.socket.queue_option(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.socket.reset_on_close()
         self.socket.close()
         self._marker.close()
 

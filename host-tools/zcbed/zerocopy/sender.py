@@ -1,6 +1,7 @@
 """The sending socket of a flow, with its ledger."""
 
 import collections
+import itertools
 import select
 import socket
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call, GuestError, errno_name
 from zcbed.guest.sockets import MMSGHDR, ControlMessage, MemoryInfo, Message, Socket, message_header
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY, UDP_CORK
-from zcbed.zerocopy.ledger import Completion, Ledger, describe_ids
+from zcbed.zerocopy.ledger import Completion, Ledger, describe_ids, ids
 from zcbed.zerocopy.memory import Buffer, Memory
 
 Payload = Buffer | Sequence[Buffer] | bytes | int
@@ -68,14 +69,15 @@ class Sender:
             _require_all(taken, buffers)
         return taken
 
-    def send_each(self, payloads: Sequence[Payload], flags: int = MSG_ZEROCOPY) -> None:
-        """Make several sends in one round trip."""
-        sends = [self._buffers(payload) for payload in payloads]
-        calls = [self._submit(buffers, flags, (), None) for buffers in sends]
+    def send_each(self, payloads: Sequence[Payload], flags: int | list[int] = MSG_ZEROCOPY) -> None:
+        """Make several sends in one round trip. A list of flags is repeated."""
+        turns = itertools.cycle(flags if isinstance(flags, list) else [flags])
+        sends = [(self._buffers(payload), next(turns)) for payload in payloads]
+        calls = [self._submit(*send, (), None) for send in sends]
         each = Checks()  # The kernel has made them all, so the ledger must hear of them all.
-        for call, buffers in zip(calls, sends, strict=True):
+        for call, (buffers, its_flags) in zip(calls, sends, strict=True):
             with each:
-                _require_all(self.record(call, buffers, flags), buffers)
+                _require_all(self.record(call, buffers, its_flags), buffers)
         each.raise_first()
 
     def send_batch(self, buffers: Sequence[Buffer]) -> None:
@@ -127,13 +129,12 @@ class Sender:
         self.guest.timeline.append(event if taken == size else f"{event}: took {taken}")
         return taken
 
-    def failure_used_an_id(self) -> bool:
-        """After a failed send on an idle socket, enter the id if the kernel reports one."""
-        used = bool(self.socket.poll() & select.POLLERR)
-        if used:
-            self.ledger.issue()
-            self.completions()
-        return used
+    def stray_ids(self) -> list[int]:
+        """After a failed send on an idle socket, enter and return the id that it used, if any."""
+        if not self.socket.poll() & select.POLLERR:
+            return []
+        self.ledger.issue()
+        return ids(self.completions())
 
     def read_completions(self, seconds: float = 0) -> list[Completion]:
         """Empty the error queue, after waiting up to `seconds` for POLLERR."""

@@ -1,6 +1,7 @@
 """All that one test makes in a guest, and the audit that follows every test."""
 
 import contextlib
+import socket
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 from typing import Protocol as Interface
@@ -10,6 +11,7 @@ from zcbed.guest.checks import Checks
 from zcbed.guest.guest import LOCKED_MEMORY_LIMIT, Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import Process, Worker
+from zcbed.guest.sockets import Socket
 from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Family, Protocol
 from zcbed.zerocopy.flow import Flow, check_unpoisoned
@@ -17,6 +19,7 @@ from zcbed.zerocopy.huge import huge_pages
 from zcbed.zerocopy.memlock import locked_pages, pages_charged_for
 from zcbed.zerocopy.memory import Buffer, Memory
 from zcbed.zerocopy.scripted import ScriptedFlow
+from zcbed.zerocopy.sender import Sender
 
 
 class Audited(Interface):
@@ -74,6 +77,11 @@ class Trial:
     def scripted(self, family: Family, **options: Any) -> ScriptedFlow:
         """A TCP connection to a peer that the test plays, with the options of `ScriptedFlow`."""
         return self.audited(ScriptedFlow(self.path, self.memory, family, **options))
+
+    def sender(self, sock: Socket, *, opt_in: bool = True) -> Sender:
+        """Take over a socket that the test has made, and give it a ledger."""
+        domain = sock.option(socket.SOL_SOCKET, socket.SO_DOMAIN)
+        return self.audited(Sender(self.guest, self.memory, sock, domain, opt_in))
 
     def huge_pages(self, count: int) -> Buffer:
         """Map so many huge pages, untouched."""
