@@ -51,7 +51,7 @@ def test_jumbo_datagram_is_shared_until_it_is_delivered(new_flow, trial):
 @on("virtio", "virtio-no-tso", protocol="udp")
 @pytest.mark.parametrize("size", [999, 1000, 1001, 2000, 40_500])
 def test_segmented_datagram_is_shared(flow, size):
-    """abi.UDP_SEGMENT as a control message is zerocopy, and cuts at the requested size."""
+    """UDP_SEGMENT as a control message is zerocopy, and cuts at the requested size."""
     control = [ControlMessage(socket.IPPROTO_UDP, abi.UDP_SEGMENT, struct.pack("H", 1000))]
     size = 1000 + flow.path.least_shared if size == 1001 else size
     assert_shared(flow, flow.buffer(size, offset=7), shared=True, control=control)
@@ -67,7 +67,7 @@ def test_unconnected_socket_is_zerocopy(new_flow):
 
 @on("virtio", protocol="udp", family="ipv4")
 def test_ipv4_options_and_no_checksum_stay_zerocopy(flow):
-    """Neither IP options nor abi.SO_NO_CHECK make IPv4 copy."""
+    """Neither IP options nor SO_NO_CHECK make IPv4 copy."""
     flow.socket.set_option(socket.IPPROTO_IP, socket.IP_OPTIONS, b"\1\1\1\0")
     flow.socket.set_option(socket.SOL_SOCKET, abi.SO_NO_CHECK, 1)
     flow.send(1000)

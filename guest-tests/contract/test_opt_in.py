@@ -29,7 +29,7 @@ REFUSING = {
 @on("virtio")
 @pytest.mark.parametrize("kind", REFUSING)
 def test_other_sockets_refuse_the_option(path, trial, check, kind):
-    """A socket that cannot report completions refuses abi.SO_ZEROCOPY with EOPNOTSUPP."""
+    """A socket that cannot report completions refuses SO_ZEROCOPY with EOPNOTSUPP."""
     domain, type_, protocol, *needs = REFUSING[kind]
     trial.guest.require(*needs)
     trial.set_sysctl(path.sender, "net.ipv4.ping_group_range", "0 0")

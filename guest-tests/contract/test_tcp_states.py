@@ -163,7 +163,7 @@ def test_refused_fast_open_uses_no_id(trial, new_flow):
 
 
 def test_sends_under_repair_keep_the_count(trial, cell):
-    """Under abi.TCP_REPAIR a send into no queue uses no id, and one into either queue completes."""
+    """Under TCP_REPAIR a send into no queue uses no id, and one into either queue completes."""
     peer = trial.scripted(cell.family)
     peer.socket.set_option(socket.IPPROTO_TCP, abi.TCP_REPAIR, 1)
     assert peer.try_send(MSS) == "EINVAL"
