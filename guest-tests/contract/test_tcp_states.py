@@ -180,7 +180,7 @@ def test_sends_under_repair_keep_the_count(trial, cell):
 def test_tcp_without_gso_or_sg_copies_in_send(new_flow):
     """With TCP-MD5 on a device without scatter-gather, TCP copies at once and says so."""
     flow = new_flow(connect=False)
-    flow.guest.require("abi.TCP_MD5SIG")
+    flow.guest.require("TCP_MD5SIG")
     path = flow.path
     for set_option, other in (
         (flow.set_stored_option, path.peer_station),
