@@ -17,6 +17,8 @@ from pathlib import Path
 from harness import run_script
 
 from zcbed.cli.options import progress
+from zcbed.engine.local import carry_out
+from zcbed.engine.plan import Plan
 from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
@@ -24,7 +26,6 @@ from zcbed.kernel.shipped import BASE
 from zcbed.options import SuiteOptions
 from zcbed.report.model import Result
 from zcbed.resources import data_path
-from zcbed.verdict.suite import Subject, Suite
 
 FAULTS = data_path("vm/patches/faults")
 NONE = "none"
@@ -53,13 +54,12 @@ def faulty_kernel(series: str | None) -> KernelRequest:
 
 
 def first_failure(name: str, series: str | None, keyword: str | None, out: Path) -> Result | None:
-    options = SuiteOptions(append=(f"zcbed_fault={name}",))
-    subject = Subject(faulty_kernel(series), out)
-    run = Suite(options, keyword, stop_at_failure=True).run(subject, lambda _: None)
+    options = SuiteOptions(faulty_kernel(series), append=(f"zcbed_fault={name}",), out=out)
+    run, _ = carry_out(Plan(options, keyword, stop_at_failure=True), lambda _: None)
     failure = next((result for result in run.tests if result.outcome == "fail"), None)
     if failure and "zcbed_fault: unknown fault" in (failure.splat or ""):
         raise ZcbedError(f"the kernel does not know the fault '{name}'")
-    if run.exit_status() == 2:
+    if run.verdict().exit_status == 2:
         causes = [f"{r.id}: {r.message}" for r in run.tests if r.outcome == "error"]
         raise ZcbedError(f"no verdict on '{name}': {(causes or run.notes or ['it stopped'])[0]}")
     return failure
@@ -80,7 +80,7 @@ def hunt(fault: Fault, out: Path) -> int:
 
 
 def check_unfaulted(series: str | None, out: Path) -> int:
-    what = "with no fault selected" + f" in {series}" * bool(series)
+    what = f"with no fault selected in {series}" if series else "with no fault selected"
     if failure := first_failure(NONE, series, None, out / "-".join(filter(None, (NONE, series)))):
         print(f"FALSE ALARM {what}\n          {failure.id}: {failure.message}")
         return 1
@@ -107,7 +107,9 @@ def main() -> int:
         resolve(faulty_kernel(series), progress)
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         out = (args.out or Path(scratch)).absolute()
-        controls = pool.map(lambda series: check_unfaulted(series, out), kernels * (NONE in names))
+        controls = pool.map(
+            lambda series: check_unfaulted(series, out), kernels if NONE in names else []
+        )
         hunts = list(pool.map(lambda fault: hunt(fault, out), chosen))
         statuses = [*controls, *hunts]
     tried = Counter(fault.origin for fault in chosen)

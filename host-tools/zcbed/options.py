@@ -151,14 +151,4 @@ class SuiteOptions:
         words = self.kernel.arguments()
         for text in self.append:
             words += [f"--append={text}"] if text.startswith("-") else ["--append", text]
-        return words + ["--accel", self.accel] * (self.accel != "auto")
-
-    def arguments(self) -> list[str]:
-        """The options of `zcbed run` that give these again."""
-        words = self.machine_arguments()
-        for topology in self.topologies:
-            words += ["--topology", topology]
-        for file in self.known_faults:
-            words += ["--known-faults", str(file)]
-        words += ["--out", str(self.out)] * bool(self.out)
-        return words + ["--slow"] * self.slow + ["--strict-faults"] * self.strict
+        return words if self.accel == "auto" else [*words, "--accel", self.accel]

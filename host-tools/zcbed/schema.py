@@ -16,10 +16,22 @@ from zcbed.errors import ZcbedError
 
 SIZE_LIMIT = 1 << 20
 _CLAUSE = re.compile(r"(==|!=|[<>]=?)?\s*v?(\d+)\.(\d+)(?:(\.\d+)|\.[*xy])?", re.ASCII)
+_RECORDS_LIMIT, _KEY_PARTS_LIMIT = 8_000_000, 100
+# tomllib needs memory by the square of a key's parts.
+_ENDLESS_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+)"""
+    + f"{{{_KEY_PARTS_LIMIT}}}"
+)
 _IN_TOML_TERMS = {
     "tuple_type": "should be a list; a list of tables is written [[name]]",
     "model_type": "should be a table",
 }
+
+
+class Record(pydantic.BaseModel):
+    """A part of a JSON file. Keys that a later release adds are ignored."""
+
+    model_config = pydantic.ConfigDict(defer_build=True)
 
 
 class Table(pydantic.BaseModel):
@@ -115,15 +127,17 @@ def load_toml(path: Path, model: type[TableT]) -> TableT:
             text = file.read(SIZE_LIMIT + 1)
         if len(text) > SIZE_LIMIT:
             raise ZcbedError(f"{path}: larger than the limit of {SIZE_LIMIT >> 20} MiB")
+        if _ENDLESS_KEY.search(text):
+            raise ZcbedError(f"{path}: a key has more than the limit of {_KEY_PARTS_LIMIT} parts")
         return model.model_validate(tomllib.loads(text))
     except OSError as error:
         raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ZcbedError(f"{path}: not UTF-8 text, as TOML must be") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ZcbedError(f"{path}: not valid TOML: {error}") from error
     except pydantic.ValidationError as error:
         raise ZcbedError(f"{path}: {describe(error)}") from error
+    except (ValueError, RecursionError) as error:
+        raise ZcbedError(f"{path}: not valid TOML: {str(error).partition(';')[0]}") from error
 
 
 StoredT = TypeVar("StoredT")
@@ -132,9 +146,16 @@ StoredT = TypeVar("StoredT")
 def load_json(path: Path, newest: int, limit: int, parse: Callable[[Any], StoredT]) -> StoredT:
     """`newest` is the highest format version that this release reads."""
     try:
-        if path.stat().st_size > limit:
+        content = bytearray()
+        with path.open("rb") as file:  # A pipe or a device has no size to ask for.
+            while len(content) <= limit and (chunk := file.read(1 << 20)):
+                content += chunk
+        if len(content) > limit:
             raise ZcbedError(f"{path}: larger than the limit of {limit >> 20} MiB")
-        stored = json.loads(path.read_bytes())
+        if content.count(b"{") + content.count(b"[") > _RECORDS_LIMIT:
+            raise ZcbedError(f"{path}: more than the limit of {_RECORDS_LIMIT:,} objects and lists")
+        stored = json.loads(content)
+        del content
         version = stored.get("version") if isinstance(stored, dict) else None
         if isinstance(version, int) and version > newest:
             raise ZcbedError(f"{path} has format version {version}; upgrade zcbed to read it")

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from commands import CHECKOUT, outcomes, refusal, results, zcbed
 from fake_kernels import write
+from zcbed.plugin.known_faults import FaultFile, KnownFaults
 
 from zcbed.errors import ZcbedError
-from zcbed.plugin.known_faults import FaultFile, KnownFaults
 from zcbed.report.model import Result
 from zcbed.schema import load_toml
 

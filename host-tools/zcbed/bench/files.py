@@ -11,8 +11,8 @@ from zcbed.bench.model import BENCH_FILE, Measurement
 from zcbed.bench.tables import as_csv, headline, tables
 from zcbed.errors import ZcbedError
 from zcbed.report.directory import write_file, write_page
+from zcbed.report.overview import Overview
 from zcbed.report.runset import load_runs
-from zcbed.report.verdict import Verdict
 
 
 def write_measurement(out: Path, measurement: Measurement, gate: Gate | None) -> None:
@@ -25,9 +25,9 @@ def write_measurement(out: Path, measurement: Measurement, gate: Gate | None) ->
     drawn = plots(measurement)
     for name, svg in drawn.items():
         write_file(out / name, svg)
-    verdict = None
+    overview = None
     with contextlib.suppress(ZcbedError):
-        verdict = Verdict(load_runs(out))
+        overview = Overview(load_runs(out))
     section = {
         "headline": headline(measurement),
         "notes": measurement.notes,
@@ -35,4 +35,4 @@ def write_measurement(out: Path, measurement: Measurement, gate: Gate | None) ->
         "tables": tables(measurement),
         "plots": {name: base64.b64encode(svg.encode()).decode() for name, svg in drawn.items()},
     }
-    write_page(out, verdict, bench=section)
+    write_page(out, overview, bench=section)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from zcbed.bench.model import Measurement
 from zcbed.errors import ZcbedError
 from zcbed.machine.virtme import corrupts_flags
+from zcbed.report.verdict import Verdict
 
 DEFAULT_THRESHOLD = 3.0
 _PHASES = ("send", "peer", "read", "system")
@@ -39,16 +40,15 @@ class Gate:
     def slower(self) -> list[Shift]:
         return [shift for shift in self.shifts if shift.percent > self.threshold]
 
-    def exit_status(self) -> int:
-        return 1 if self.slower else 2 if self.missing or not self.shifts else 0
-
-    def conclusion(self) -> str:
-        rows = f"of {len(self.shifts)} gated rows"
-        if self.slower:
-            return f"SLOWER by more than {self.threshold:g}% in {len(self.slower)} {rows}"
-        if self.exit_status():
-            return "NO VERDICT: the gated rows are not those of the baseline"
-        return f"none {rows} is slower by more than {self.threshold:g}%"
+    @property
+    def verdict(self) -> Verdict:
+        rows, margin = f"of {len(self.shifts)} gated rows", f"by more than {self.threshold:g}%"
+        conclusions = (
+            f"none {rows} is slower {margin}",
+            f"SLOWER {margin} in {len(self.slower)} {rows}",
+            "NO VERDICT: the gated rows are not those of the baseline",
+        )
+        return Verdict.worded(conclusions, self.slower, self.missing or not self.shifts)
 
     def describe(self, *, every_row: bool = True) -> list[str]:
         shown = self.slower if every_row else self.slower[:_ROWS_SHOWN]

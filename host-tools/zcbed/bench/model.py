@@ -6,8 +6,8 @@ from typing import Literal
 
 import pydantic
 
-from zcbed.report.model import KernelInfo, MachineInfo, Record
-from zcbed.schema import load_json
+from zcbed.report.model import KernelInfo, MachineInfo
+from zcbed.schema import Record, load_json
 
 FORMAT_VERSION = 3
 BENCH_FILE = "bench.json"

@@ -29,7 +29,6 @@ from zcbed.bench.loop import (
 from zcbed.bench.model import Case, Measurement, Meter, Row
 from zcbed.bench.profile import Profiler
 from zcbed.errors import MissingFeature, ZcbedError
-from zcbed.explain.health import watching_health
 from zcbed.guest.boot import MachineSpec
 from zcbed.guest.checks import Checks
 from zcbed.kernel.model import Kernel
@@ -79,7 +78,7 @@ class Session:
     ) -> Measurement:
         started, rows, notes = datetime.now(UTC), list[Row](), []
         cases = [case for case in benchmark.cases if not (gated_only and case.path == NIC)]
-        with watching_health(self.lab):
+        with self.lab.watching_health():
             self.lab.guest()
             for (path, name), group in itertools.groupby(cases, _group):
                 try:

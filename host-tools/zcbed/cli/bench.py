@@ -79,10 +79,10 @@ def execute(args: argparse.Namespace) -> int:
     progress(f"measuring {len(benchmark.cases)} rows on {kernel.release}")
     with measuring(kernel, options, args.meter) as session:
         measurement = session.run(benchmark, functions=args.functions)
-    verdict = gate(baseline, measurement, threshold) if baseline else None
+    shifts = gate(baseline, measurement, threshold) if baseline else None
     if out:
-        write_measurement(out, measurement, verdict)
+        write_measurement(out, measurement, shifts)
     print(describe_measurement(measurement))
-    if verdict:
-        print("", *verdict.describe(), verdict.conclusion(), sep="\n")
-    return verdict.exit_status() if verdict else 0
+    if shifts:
+        print("", *shifts.describe(), shifts.verdict.conclusion, sep="\n")
+    return shifts.verdict.exit_status if shifts else 0

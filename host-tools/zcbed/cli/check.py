@@ -9,6 +9,7 @@ from pathlib import Path
 
 from zcbed.cli.bench import declare_threshold, parse_threshold
 from zcbed.cli.options import progress
+from zcbed.engine.plan import Plan
 from zcbed.kernel.series import rereadable
 from zcbed.options import (
     SuiteOptions,
@@ -17,11 +18,11 @@ from zcbed.options import (
     declare_suite_options,
 )
 from zcbed.report.directory import make_directory, write_file
+from zcbed.report.verdict import Verdict
 from zcbed.verdict.costs import CostExamination
 from zcbed.verdict.patches import (
     Examination,
     describe_verdicts,
-    exit_status,
     judge_patches,
     patch_coverage,
 )
@@ -53,11 +54,11 @@ def execute(args: argparse.Namespace) -> int:
             )
         )
         publish(out, describe_verdicts(verdicts))
-    return exit_status(verdicts)
+    return Verdict.joint(verdict for _, verdict in verdicts).exit_status
 
 
 def _examinations(args: argparse.Namespace, suite: Suite) -> list[Examination]:
-    costs = CostExamination(suite.options, parse_threshold(args.threshold), progress)
+    costs = CostExamination(suite.plan.options, parse_threshold(args.threshold), progress)
     examinations: list[Examination] = [patch_coverage] if args.coverage else []
     return [*examinations, costs] if args.bench else examinations
 
@@ -75,12 +76,12 @@ def add_suite_arguments(parser: argparse.ArgumentParser) -> None:
 def selected_suite(args: argparse.Namespace) -> Suite:
     options = SuiteOptions.parsed(args)
     options = replace(options, kernel=rereadable(options.kernel))
-    return Suite(options, args.keyword, tuple(args.tests))
+    return Suite(Plan(options, args.keyword, tuple(args.tests)).loaded())
 
 
 @contextlib.contextmanager
 def result_directory(suite: Suite) -> Iterator[Path]:
-    if out := suite.options.out:
+    if out := suite.plan.options.out:
         make_directory(out)
         (out / VERDICT_FILE).unlink(missing_ok=True)
         yield out

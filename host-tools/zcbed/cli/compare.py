@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from zcbed.report.comparison import compare_runs
-from zcbed.report.comparison_text import conclusion, describe_comparison
+from zcbed.report.comparison_text import describe_comparison
+from zcbed.report.overview import Overview
 from zcbed.report.runset import load_runs
-from zcbed.report.verdict import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     before, after = load_runs(args.before), load_runs(args.after)
     if len(before.runs) > 1 or len(after.runs) > 1:
-        verdict = Verdict.of(after, before)
-        print(verdict.describe())
-        return verdict.exit_status()
+        overview = Overview.of(after, before)
+        print(overview.describe())
+        return overview.verdict.exit_status
     comparison = compare_runs(*before.runs.values(), *after.runs.values())
-    print(f"{'Verdict:':10}{conclusion(comparison)}\n")
+    print(f"{'Verdict:':10}{comparison.verdict().conclusion}\n")
     print("\n".join(describe_comparison(comparison, every_test=args.verbose)))
-    return comparison.exit_status()
+    return comparison.verdict().exit_status

@@ -8,9 +8,8 @@ from zcbed.errors import KernelFailure, MissingFeature
 from zcbed.explain.model import Explanation
 from zcbed.explain.survey import SIZES, Selection, take_surveys
 from zcbed.explain.text import LEGEND, describe_survey
-from zcbed.guest.boot import MachineSpec
 from zcbed.kernel.resolve import resolve
-from zcbed.net.lab import Lab
+from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import FAMILIES, PROTOCOLS, load_topologies, shipped_names
 from zcbed.options import (
     SuiteOptions,
@@ -55,7 +54,7 @@ def execute(args: argparse.Namespace) -> int:
     kernel = resolve(options.kernel, progress)
     explanation = Explanation(kernel=kernel.release, patches=kernel.patches)
     print(f"Linux {kernel.release}", *(f"with {name}" for name in kernel.patches), "", sep="\n")
-    with Lab(kernel, MachineSpec(options.accel, options.append), topologies) as lab:
+    with Lab(kernel, checked_machine(options.accel, options.append), topologies) as lab:
         for survey in take_surveys(lab, topologies, wanted):
             explanation.surveys.append(survey)
             print(describe_survey(survey, stacks=args.stacks), end="\n\n", flush=True)

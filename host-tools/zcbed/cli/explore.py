@@ -14,10 +14,9 @@ from pathlib import Path
 from zcbed.cli.options import progress
 from zcbed.errors import MissingFeature, ZcbedError
 from zcbed.explore.search import Failure, search
-from zcbed.guest.boot import MachineSpec
 from zcbed.guest.guest import KernelBug
 from zcbed.kernel.resolve import resolve
-from zcbed.net.lab import Lab
+from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import FAMILIES, PROTOCOLS, Topology, load_topologies, shipped_names
 from zcbed.options import (
     SuiteOptions,
@@ -26,7 +25,7 @@ from zcbed.options import (
     declare_machine_options,
     kernel_request,
 )
-from zcbed.plugin.testbed import SLAB_CHECKS, Cell
+from zcbed.plugin.testbed import Cell
 from zcbed.report.directory import make_directory, write_file
 from zcbed.zerocopy.trial import Trial
 
@@ -64,7 +63,7 @@ def execute(args: argparse.Namespace) -> int:
     cells = [Cell(*axes) for axes in itertools.product(topologies, PROTOCOLS, FAMILIES)]
     rng.shuffle(cells)
     walks = steps = 0
-    with Lab(kernel, MachineSpec(options.accel, (SLAB_CHECKS, *options.append)), topologies) as lab:
+    with Lab(kernel, checked_machine(options.accel, options.append), topologies) as lab:
         lab.guest()
         deadline = time.monotonic() + 60 * args.minutes
         while not walks or time.monotonic() < deadline:
@@ -111,7 +110,7 @@ def _trial(lab: Lab, topology: Topology) -> Iterator[Trial]:
 
 
 def _report(failure: Failure, cell: Cell, options: SuiteOptions, out: Path, seed: int) -> None:
-    names = (f"test_explored_{seed}{f'_{n}' * (n > 1)}.py" for n in itertools.count(1))
+    names = (f"test_explored_{seed}{f'_{n}' if n > 1 else ''}.py" for n in itertools.count(1))
     file = next(out / name for name in names if not (out / name).exists())
     steps = "\n    ".join(failure.steps)
     axes = {"topology": cell.topology.source, "protocol": cell.protocol, "family": cell.family}

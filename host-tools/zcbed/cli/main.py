@@ -1,12 +1,14 @@
 """Choose the subcommand, and turn its end into an exit status."""
 
 import argparse
+import contextlib
 import importlib
 import importlib.metadata
 import io
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 from zcbed.errors import KernelFailure, MissingFeature, ZcbedError, unknown_name
@@ -33,6 +35,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # As on stderr, in any locale.
     try:
@@ -48,6 +52,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except OSError as error:
         return _complain(error, 2)
+    except Exception as error:
+        # Python's own status would be 1, which blames the kernel.
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{os.path.basename(place.filename)}:{place.lineno}"
+        return _complain(f"internal error at {where}: {error!r:.500}", 2)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -82,5 +91,6 @@ def _overview() -> argparse.ArgumentParser:
 
 
 def _complain(problem: object, status: int) -> int:
-    print(f"zcbed: {problem}", file=sys.stderr)
+    with contextlib.suppress(OSError):  # The terminal may have hung up.
+        print(f"zcbed: {problem}", file=sys.stderr)
     return status

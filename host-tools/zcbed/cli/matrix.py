@@ -1,29 +1,24 @@
 """Run a matrix of kernels and topologies on local and remote workers, and give one verdict."""
 
 import argparse
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from zcbed.cli.options import progress
-from zcbed.errors import ZcbedError
+from zcbed.engine.plan import checked_jobs
 from zcbed.matrix.execution import Execution
-from zcbed.matrix.farm import Farm
 from zcbed.matrix.file import load_matrix
 from zcbed.matrix.plan import matrix_id, parse_shard, plan_cells, shard_of
 from zcbed.options import declare_accel_option
-from zcbed.plugin.session import JOBS_LIMIT
 from zcbed.report.directory import (
-    claim_directory,
-    make_directory,
+    claimed,
     remove_earlier_run,
     write_reports,
 )
+from zcbed.report.overview import Overview, pair_names
 from zcbed.report.runset import MatrixInfo, RunSet, load_runs
 from zcbed.report.text import aligned, printable
-from zcbed.report.verdict import Verdict, pair_names
 
 _DEFAULT_JOBS_LIMIT = 8
 
@@ -39,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="HOST",
-        help="a worker over ssh: [USER@]HOST, or an xdist --tx specification; repeatable",
+        help="a worker over ssh: [USER@]HOST, or an execnet specification; repeatable",
     )
     add("--shard", default="1/1", metavar="I/N", help="run only the Ith of N parts")
     add("--baseline", type=Path, metavar="DIR", help="fail only for regressions against this")
@@ -63,35 +58,25 @@ def execute(args: argparse.Namespace) -> int:
     if baseline:
         pair_names(names, baseline)
 
-    with _claimed(args.out) as out, contextlib.closing(Farm(jobs, args.worker, progress)) as farm:
+    with (
+        tempfile.TemporaryDirectory(prefix="zcbed-") as scratch,
+        claimed(Path(args.out or scratch).expanduser().absolute()) as out,
+    ):
         remove_earlier_run(out, keep_files=True)
-        execution, notes = Execution(matrix, cells, args.accel, out, progress), []
+        execution, notes = Execution(matrix, args.keyword, cells, args.accel, out, progress), []
         try:
-            execution.run(farm)
+            execution.run(jobs, list(args.worker))
         except KeyboardInterrupt:
-            notes.append("interrupted" + "; the same command resumes" * bool(args.out))
-        results = RunSet(execution.runs(), info, [*farm.troubles, *notes])
-        verdict = Verdict.of(results, baseline)
+            notes.append("interrupted; the same command resumes" if args.out else "interrupted")
+        results = RunSet(execution.runs(), info, [*execution.troubles, *notes])
+        overview = Overview.of(results, baseline)
         if args.out:
-            write_reports(out, verdict)
-    print(verdict.describe())
-    return verdict.exit_status()
+            write_reports(out, overview)
+    print(overview.describe())
+    return overview.verdict.exit_status
 
 
 def _jobs(args: argparse.Namespace) -> int:
-    if args.jobs is None:
-        return 0 if args.worker else min(len(os.sched_getaffinity(0)), _DEFAULT_JOBS_LIMIT)
-    least = 0 if args.worker else 1
-    if not least <= args.jobs <= JOBS_LIMIT:
-        raise ZcbedError(f"--jobs must be from {least} to {JOBS_LIMIT}, not {args.jobs}")
-    return int(args.jobs)
-
-
-@contextlib.contextmanager
-def _claimed(out: Path | None) -> Iterator[Path]:
-    with contextlib.ExitStack() as stack:
-        if out is None:
-            out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zcbed-")))
-        make_directory(out := out.expanduser().absolute())
-        stack.callback(claim_directory(out))
-        yield out
+    if (jobs := checked_jobs(args.jobs, least=0 if args.worker else 1)) is not None:
+        return jobs
+    return 0 if args.worker else min(len(os.sched_getaffinity(0)), _DEFAULT_JOBS_LIMIT)

@@ -6,8 +6,8 @@ from pathlib import Path
 from zcbed.errors import ZcbedError
 from zcbed.report.directory import make_directory, remove_earlier_run, write_reports
 from zcbed.report.merge import copy_files, merge
+from zcbed.report.overview import Overview
 from zcbed.report.runset import load_runs
-from zcbed.report.verdict import Verdict
 
 INTERMIXED = True
 
@@ -25,10 +25,10 @@ def execute(args: argparse.Namespace) -> int:
         if (directory.parent if directory.is_file() else directory).resolve() == out.resolve():
             raise ZcbedError(f"--out {out} is one of the directories to merge")
     results, copies = merge(args.directories)
-    verdict = Verdict.of(results, args.baseline and load_runs(args.baseline))
+    overview = Overview.of(results, args.baseline and load_runs(args.baseline))
     make_directory(out)
     remove_earlier_run(out)
     copy_files(copies, out)
-    write_reports(out, verdict)
-    print(verdict.describe())
-    return verdict.exit_status()
+    write_reports(out, overview)
+    print(overview.describe())
+    return overview.verdict.exit_status

@@ -5,11 +5,9 @@ from pathlib import Path
 
 from zcbed.cli.options import progress
 from zcbed.errors import KernelFailure, ZcbedError, unknown_name
-from zcbed.explain.health import watching_health
-from zcbed.guest.boot import MachineSpec
 from zcbed.guest.process import GuestError
 from zcbed.kernel.resolve import resolve
-from zcbed.net.lab import Lab
+from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import FAMILIES, Topology
 from zcbed.options import (
     SuiteOptions,
@@ -55,8 +53,8 @@ def execute(args: argparse.Namespace) -> int:
     make_directory(out := args.out.expanduser())
     try:
         with (
-            Lab(kernel, MachineSpec(options.accel, options.append), [topology]) as lab,
-            watching_health(lab),
+            Lab(kernel, checked_machine(options.accel, options.append), [topology]) as lab,
+            lab.watching_health(),
         ):
             report = perform(scenario, lab.path(topology), args.family, out)
     except (KernelFailure, GuestError) as failure:

@@ -1,19 +1,23 @@
 """Boot a kernel and test it against the zerocopy contract."""
 
 import argparse
-import os
 
-from zcbed.errors import ZcbedError
+from zcbed.cli.options import progress
+from zcbed.engine.dispatch import Job
+from zcbed.engine.local import Interrupted, carry_out, collect
+from zcbed.engine.plan import Plan, checked_jobs
 from zcbed.kernel.spec import parse_spec
-from zcbed.net.topology import load_topologies
 from zcbed.options import (
     SuiteOptions,
     declare_kernel_options,
     declare_machine_options,
     declare_suite_options,
 )
-from zcbed.plugin.selection import full_id
-from zcbed.plugin.session import JOBS_LIMIT, collect_tests, parallel, run_tests
+from zcbed.report.journal import Entry
+from zcbed.report.text import failures, printable, summary
+
+_MARKS = {"pass": ".", "fail": "F", "known": "x", "skip": "s", "error": "E"}
+_MARKS_IN_A_LINE = 72
 
 INTERMIXED = True
 
@@ -38,25 +42,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    options = SuiteOptions.parsed(args)
-    load_topologies(options.real_topologies)
+    options, jobs = SuiteOptions.parsed(args), checked_jobs(args.jobs)
+    plan = Plan(options, args.keyword, tuple(args.tests), stop_at_failure=args.stop, jobs=jobs)
     if args.list:
-        print("\n".join(map(full_id, collect_tests(options, args.keyword, args.tests))))
+        print("\n".join(test.id for test in collect(plan)))
         return 0
     if options.kernel.patches:
         parse_spec(options.kernel)  # A wrong base need not wait for the tests to be collected.
-    flags = ["--tb=no", "-rN", "--no-header", "-v" if args.verbose else "-qq", *["-x"] * args.stop]
-    jobs = _jobs(args, options)
-    if jobs > 1 and (args.jobs or options.known_faults):
-        collect_tests(options, args.keyword, args.tests)  # A worker could not refuse bad input.
-    return run_tests(options, args.keyword, args.tests, [*flags, *parallel(jobs)])
+    try:
+        run, coverage = carry_out(plan, progress, _name if args.verbose else _mark)
+    except Interrupted as interruption:
+        progress("interrupted")
+        run, coverage = interruption.run, []
+    print("", *coverage, *failures(run), *summary(run), sep="\n")
+    return run.verdict().exit_status
 
 
-def _jobs(args: argparse.Namespace, options: SuiteOptions) -> int:
-    """A second guest costs a boot, and a third would pass 2 GiB."""
-    if args.jobs is None:
-        whole_suite = not (args.tests or args.keyword or options.topologies or args.stop)
-        return min(len(os.sched_getaffinity(0)), 2) if whole_suite else 1
-    if not 1 <= args.jobs <= JOBS_LIMIT:
-        raise ZcbedError(f"--jobs must be from 1 to {JOBS_LIMIT}, not {args.jobs}")
-    return int(args.jobs)
+def _name(_: Job, entry: Entry) -> None:
+    print(printable(entry.result.id), entry.result.outcome.upper(), flush=True)
+
+
+def _mark(job: Job, entry: Entry) -> None:
+    done, end = len(job.journal.results) if job.journal else 0, ""
+    if done % _MARKS_IN_A_LINE == 0 or done == len(job.tests):
+        end = f"{' ' * (-done % _MARKS_IN_A_LINE)} [{100 * done // len(job.tests):3}%]\n"
+    print(_MARKS[entry.result.outcome], end=end, flush=True)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from zcbed.errors import KernelFailure, MissingFeature
 from zcbed.explain.causes import SMALLEST_PAYLOAD, first_copy, was_pinned, without_strays
-from zcbed.explain.health import watching_health
 from zcbed.explain.model import Send, Shape, Survey
 from zcbed.explain.tracer import Tracer, Untraceable
 from zcbed.guest.process import GuestError
@@ -54,7 +53,7 @@ def take_surveys(lab: Lab, topologies: Iterable[Topology], wanted: Selection) ->
     for topology in sorted(topologies, key=lambda topology: topology.file.loads):
         survey = Survey(topology=topology.name, description=topology.file.description)
         try:
-            with watching_health(lab):
+            with lab.watching_health():
                 path = lab.path(topology)
                 survey.sends.extend(trace_sends(path, tracers(path.guest), wanted))
                 lab.discard_path()

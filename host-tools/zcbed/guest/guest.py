@@ -18,7 +18,7 @@ from zcbed.kernel.model import Kernel
 from zcbed.machine.fabric import Fabric
 from zcbed.machine.features import FEATURE_MODULES
 from zcbed.machine.qemu import Qemu
-from zcbed.machine.splats import find_splat, last_lines
+from zcbed.machine.splats import COMPLAINT, find_splat, last_lines
 from zcbed.machine.virtme import ROOT_TAG
 
 LOCKED_MEMORY_LIMIT = 128 << 20
@@ -143,11 +143,13 @@ class Guest:
                 self.agent.sync()
             complaint = self._health.complaint()
         except GuestLost as loss:
-            self.qemu.wait_for_exit(1)
+            self.qemu.wait_for_exit(1 if "hangs" in str(loss) else self.patience.hang_seconds)
+            if disturbance := self.qemu.disturbance():
+                raise ZcbedError(disturbance) from None
             console = self.qemu.console[self._console_at_boot :]
             raise KernelBug(str(loss), find_splat(console) or last_lines(console)) from None
         if complaint:
-            raise KernelBug("the kernel reported a bug", complaint)
+            raise KernelBug(COMPLAINT, complaint)
 
     def close(self) -> None:
         self.qemu.close()

@@ -21,7 +21,7 @@ class Health:
         self._taint = 0
 
     def complaint(self) -> str | None:
-        """Return what the kernel reported since the last call, if it reported a bug."""
+        """Return what the kernel reported since the last call, if it reported any bug."""
         taint = Out(32, counted=True)
         self._agent.post("pread64", self._taint_file, taint, taint.size, 0)
         splat = find_splat(self._new_log())

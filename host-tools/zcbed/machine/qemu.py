@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import signal
 import socket
 import subprocess
 import threading
@@ -13,6 +15,7 @@ from qemu.qmp import QMPError
 from qemu.qmp.legacy import QEMUMonitorProtocol
 
 from zcbed.errors import ZcbedError
+from zcbed.machine.splats import last_lines
 from zcbed.tools import dying_with_parent
 
 _MONITOR_DEADLINE = 30.0
@@ -37,6 +40,7 @@ class Qemu:
         self._monitor_port, monitor_end = socket.socketpair()
         self._monitor: QEMUMonitorProtocol | None = None
         self._console = bytearray()
+        self.log_error: str | None = None
         ports = [
             *("-chardev", f"socket,id=agent,fd={agent_end.fileno()}"),
             *("-device", "virtio-serial-pci,max_ports=2"),
@@ -78,6 +82,19 @@ class Qemu:
     def wait_for_exit(self, seconds: float) -> None:
         """Let a dying guest finish its last words."""
         self._reader.join(seconds)
+        if not self._reader.is_alive():
+            self._process.wait()
+
+    def disturbance(self) -> str | None:
+        """Why QEMU is silent, if not by the guest's doing. A panic makes it exit with 0."""
+        if (status := self._process.poll()) is None:
+            state = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(") ")[2][0]
+            return "QEMU was stopped by SIGSTOP or a debugger" if state in "Tt" else None
+        caught = re.search(r"(?m)qemu-system\S+: terminating on signal (\d+)", self.console)
+        if number := max(-status, 0) or (caught and int(caught[1])):
+            name = {known.value: known.name for known in signal.Signals}.get(number, number)
+            return f"QEMU was ended by {name}"
+        return f"QEMU failed: {last_lines(self.console, 1)}" if status else None
 
     def close(self) -> None:
         if self._monitor is not None:
@@ -96,7 +113,10 @@ class Qemu:
             for line in output:
                 if len(self._console) < _CONSOLE_LIMIT:
                     self._console += line
-                    if log:
-                        log.write(line)
+                    try:
+                        if log and not self.log_error and log.write(line) < len(line):
+                            log.write(b"\n")  # After a short write, this one tells the cause.
+                    except OSError as error:
+                        self.log_error = f"cannot write the console's log: {error.strerror}"
         if log:
             log.close()

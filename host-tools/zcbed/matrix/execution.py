@@ -2,24 +2,27 @@
 
 import contextlib
 import functools
-import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from zcbed.engine.dispatch import Job, dispatch
+from zcbed.engine.hosts import Host, LocalHost
+from zcbed.engine.plan import Plan
 from zcbed.errors import ZcbedError
 from zcbed.kernel.model import Kernel, KernelRequest, Progress
 from zcbed.kernel.resolve import resolve
 from zcbed.machine.virtme import qemu_version
-from zcbed.matrix.batch import Batch, CellReport
-from zcbed.matrix.farm import Farm
 from zcbed.matrix.file import Matrix, Variant
-from zcbed.matrix.plan import Cell, batches, describe_tests
+from zcbed.matrix.plan import Cell, describe_tests
+from zcbed.matrix.shipping import ship
 from zcbed.matrix.store import finished_cell, save_cell
-from zcbed.plugin.known_faults import KnownFaults
+from zcbed.report.journal import Entry
+from zcbed.report.known_faults import KnownFaults
 from zcbed.report.merge import join_runs, moved
-from zcbed.report.model import KernelInfo, MachineInfo, Run
+from zcbed.report.model import NO_TOPOLOGY, KernelInfo, MachineInfo, Run
 from zcbed.report.text import describe_counts
 from zcbed.resources import digest
 
@@ -29,27 +32,41 @@ _IDLE_ROUNDS_LIMIT = 3
 
 class Execution:
     def __init__(
-        self, matrix: Matrix, cells: Sequence[Cell], accel: str, out: Path, progress: Progress
+        self,
+        matrix: Matrix,
+        keyword: str | None,
+        cells: Sequence[Cell],
+        accel: str,
+        out: Path,
+        progress: Progress,
     ) -> None:
         self._matrix, self._cells, self._accel = matrix, cells, accel
-        self._out, self._progress = out, progress
+        self._keyword, self._out, self._progress = keyword, out, progress
+        self._faults = KnownFaults(matrix.options.known_faults)
         self._kernels: dict[KernelRequest, Kernel] = {}
         self._inputs: dict[Cell, str] = {}
         self._done: dict[Cell, Run] = {}
+        self.troubles: list[str] = []
+        """Workers that were lost, or could not be used."""
 
-    def run(self, farm: Farm) -> None:
+    def run(self, local_workers: int, remotes: list[str]) -> None:
         for request in dict.fromkeys(cell.variant.request for cell in self._cells):
             self._obtain(request)
         idle_rounds = 0
         while (pending := self._pending()) and idle_rounds < _IDLE_ROUNDS_LIMIT:
-            kernels = [self._kernels[cell.variant.request] for cell in pending]
-            if not (workers := farm.muster({kernel.fingerprint: kernel for kernel in kernels})):
+            if not (hosts := [LocalHost()] * local_workers + self._muster(remotes, pending)):
                 break
-            groups = batches(pending, workers)
-            farm.run(list(map(self._batch, groups)), functools.partial(self._receive, groups))
-            idle_rounds = (idle_rounds + 1) * (self._pending() == pending)
+            variants = dict.fromkeys(cell.variant for cell in pending)
+            # As few guests for each kernel as will keep all hosts busy to the end.
+            few = len(variants) < 4 * len(hosts)
+            guests = len(hosts) // math.gcd(len(variants), len(hosts)) if few else 1
+            jobs = {variant: self._job(variant, guests) for variant in variants}
+            dispatch(list(jobs.values()), hosts)
+            for variant, job in jobs.items():
+                self._conclude(variant, job)
+            idle_rounds = idle_rounds + 1 if self._pending() == pending else 0
         for cell in pending:
-            self._finish(cell, None, {}, (farm.troubles or ["no worker reported it"])[-1])
+            self._finish(cell, None, {}, (self.troubles or ["no worker reported it"])[-1])
 
     def runs(self) -> dict[str, Run]:
         """A cell that has not finished counts as selected, and has no results."""
@@ -58,14 +75,14 @@ class Execution:
             run = self._done.get(cell) or self._empty_run(cell)
             parts.setdefault(cell.variant, []).append(moved(run, cell.directory))
         runs = {variant: join_runs(group) for variant, group in parts.items()}
-        known_faults = KnownFaults(self._matrix.options.known_faults)
         for variant, run in runs.items():
             if kernel := self._kernels.get(variant.request):
-                run.notes += known_faults.vanished(kernel.version, run.tests)
+                run.notes += self._faults.vanished(kernel.version, run.tests)
         return {variant.name: run for variant, run in runs.items()}
 
-    def _pending(self) -> list[Cell]:
-        return [cell for cell in self._cells if cell not in self._done]
+    def _pending(self, variant: Variant | None = None) -> list[Cell]:
+        cells = (cell for cell in self._cells if variant in (None, cell.variant))
+        return [cell for cell in cells if cell not in self._done]
 
     def _obtain(self, request: KernelRequest) -> None:
         cells = [cell for cell in self._cells if cell.variant.request == request]
@@ -86,26 +103,64 @@ class Execution:
                 run.kernel = KernelInfo.of(request, kernel)
                 self._enter(cell, run, " (kept from an earlier run)")
 
-    def _batch(self, cells: list[Cell]) -> Batch:
-        matrix, variant = self._matrix, cells[0].variant
-        names = tuple(cell.topology for cell in cells)
-        append = (variant.append,) * bool(variant.append)
-        options = replace(matrix.options, kernel=variant.request, accel=self._accel)
-        return Batch(
-            kernel=self._kernels[variant.request].fingerprint,
-            options=replace(options, topologies=names, append=append),
-            tests=matrix.tests,
-            topologies={
-                name: matrix.topologies[name] for name in names if name in matrix.topologies
-            },
-            known_faults=tuple(file.read_bytes() for file in matrix.options.known_faults),
-            cells={cell.topology: [test.id for test in cell.tests] for cell in cells},
-        )
+    def _muster(self, remotes: list[str], cells: Sequence[Cell]) -> list[Host]:
+        """See that each one that answers has the kernels. The others are struck off."""
+        hosts: list[Host] = []
+        kernels = [self._kernels[cell.variant.request] for cell in cells]
+        for typed in list(remotes):
+            try:
+                hosts.append(ship(typed, {k.fingerprint: k for k in kernels}, self._progress))
+            except ZcbedError as error:
+                remotes.remove(typed)
+                self._note(f"the worker {typed} cannot be used: {error}")
+        return hosts
 
-    def _receive(self, groups: list[list[Cell]], index: int, report: CellReport) -> None:
-        cell = next(cell for cell in groups[index] if cell.topology == report.topology)
-        run = Run.model_validate(json.loads(report.run)) if report.run else None
-        self._finish(cell, run, report.files, report.problem)
+    def _job(self, variant: Variant, guests: int) -> Job:
+        matrix, cells = self._matrix, self._pending(variant)
+        names = tuple(cell.topology for cell in cells)
+        append = (variant.append,) if variant.append else ()
+        options = replace(matrix.options, kernel=variant.request, accel=self._accel, append=append)
+        plan = Plan(
+            replace(options, topologies=names),
+            self._keyword,
+            matrix.tests,
+            only=frozenset(test.id for cell in cells for test in cell.tests),
+            jobs=min(guests, len(cells)),
+            topologies={name: matrix.topologies[name] for name in names if name != NO_TOPOLOGY},
+            faults=self._faults,
+        )
+        watch = functools.partial(self._watch, {cell.topology: cell for cell in cells})
+        return Job(plan, lambda: self._kernels[variant.request], watch, fetch_files=True)
+
+    def _watch(self, cells: Mapping[str, Cell], job: Job, entry: Entry) -> None:
+        """Store each cell at once, so that no interruption loses it."""
+        cell = cells[entry.result.topology or NO_TOPOLOGY]
+        results = job.journal.results if job.journal else {}
+        if not entry.provisional and all(test.id in results for test in reversed(cell.tests)):
+            self._take(cell, job)
+
+    def _conclude(self, variant: Variant, job: Job) -> None:
+        for _, ending in job.losses:
+            self._note(f"a batch was cut short: its worker {ending}")
+        # What a lost worker has left is dealt again.
+        if job.refusal or job.stopped or not job.losses:
+            for cell in self._pending(variant):
+                self._take(cell, job)
+
+    def _take(self, cell: Cell, job: Job) -> None:
+        if job.journal is None:
+            return self._finish(cell, None, {}, job.refusal or "")
+        run = job.journal.run()
+        run.tests = [test for test in run.tests if (test.topology or NO_TOPOLOGY) == cell.topology]
+        names = {name for test in run.tests for name in (test.console, test.pcap) if name}
+        names.update([name for name in job.files if name.endswith(".log")][-1:])
+        run.files, run.notes = sorted(names), list(job.journal.notes)
+        files = {name: job.files[name] for name in names}
+        return self._finish(cell, run, files, job.refusal or job.stopped or "")
+
+    def _note(self, trouble: str) -> None:
+        self.troubles.append(trouble)
+        self._progress(trouble)
 
     def _finish(self, cell: Cell, run: Run | None, files: Mapping[str, bytes], why: str) -> None:
         """Each test that has no result becomes an error, for this reason."""

@@ -159,7 +159,7 @@ def _variants(file: MatrixFile, home: Path, topologies: list[str]) -> Iterator[V
             cell = place | {"topology": topology}
             matching = {rule for rule in file.exclude if _excludes(rule, cell)}
             unused -= matching
-            kept += [topology] * (not matching)
+            kept += [] if matching else [topology]
         patches = [*entry.patches, *series]
         request = KernelRequest(
             _beside(home, entry.spec, "@"),

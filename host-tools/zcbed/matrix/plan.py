@@ -1,22 +1,17 @@
-"""The cells of a matrix, and how they are dealt to shards and batches."""
+"""The cells of a matrix, and how they are dealt to shards."""
 
 import collections
 import functools
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import pytest
-
+from zcbed.engine.local import collect
+from zcbed.engine.plan import Plan
 from zcbed.errors import ZcbedError
 from zcbed.kernel.model import KernelRequest
-from zcbed.kernel.shipped import shipped_series
 from zcbed.matrix.file import Matrix, Variant
-from zcbed.plugin.judge import new_result
-from zcbed.plugin.selection import is_meant_for
-from zcbed.plugin.session import collect_tests
 from zcbed.report.model import NO_TOPOLOGY, Result
 from zcbed.resources import data_path, digest
 
@@ -43,16 +38,20 @@ class Cell:
 
 
 def plan_cells(matrix: Matrix, keyword: str | None) -> list[Cell]:
-    every_series = replace(matrix.options, kernel=KernelRequest(patches=tuple(shipped_series())))
-    found: dict[str, list[tuple[pytest.Item, Result]]] = collections.defaultdict(list)
-    for item in collect_tests(every_series, keyword, matrix.tests):
-        found[(result := new_result(item)).topology or NO_TOPOLOGY].append((item, result))
-    cells = [
-        Cell(variant, topology, tests)
-        for variant in matrix.variants
-        for topology in variant.topologies
-        if (tests := [r for item, r in found[topology] if is_meant_for(item, variant.request)])
-    ]
+    @functools.cache
+    def selected(patches: tuple[str, ...], fragments: tuple[str, ...]) -> list[Result]:
+        """Of a kernel, only these can bring tests of their own."""
+        options = replace(
+            matrix.options, kernel=KernelRequest(patches=patches, fragments=fragments)
+        )
+        return collect(Plan(options, keyword, matrix.tests))
+
+    cells = []
+    for variant in matrix.variants:
+        tests = collections.defaultdict(list)
+        for test in selected(variant.request.patches, variant.request.fragments):
+            tests[test.topology or NO_TOPOLOGY].append(test)
+        cells += (Cell(variant, name, tests[name]) for name in variant.topologies if tests[name])
     if not cells:
         raise ZcbedError("no selected test runs in any cell of the matrix")
     return cells
@@ -115,16 +114,6 @@ def deal(cells: Sequence[Cell], hands: int) -> list[list[Cell]]:
     for cell in cells:
         dealt[owner[cell]].append(cell)
     return dealt
-
-
-def batches(cells: Sequence[Cell], workers: int) -> list[list[Cell]]:
-    """Groups of cells that share a guest: as few as will keep all workers busy to the end."""
-    by_variant: dict[Variant, list[Cell]] = collections.defaultdict(list)
-    for cell in cells:
-        by_variant[cell.variant].append(cell)
-    kernels = len(by_variant)
-    parts = 1 if kernels >= 4 * workers else workers // math.gcd(kernels, workers)
-    return [hand for group in by_variant.values() for hand in deal(group, parts) if hand]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import execnet
 
+from zcbed.engine.hosts import RemoteHost
 from zcbed.errors import ZcbedError
 from zcbed.kernel.model import Kernel, Progress
 from zcbed.kernel.record import FORMAT, save_kernel
@@ -18,14 +19,16 @@ _CHUNK = 4 << 20
 _RECEIVER = "from zcbed.matrix.shipping import receive; receive(channel)"
 
 
-def ship(spec: str, kernels: Mapping[str, Kernel], progress: Progress) -> dict[str, str]:
-    """Return where the worker has each kernel. Raises ZcbedError if it cannot be used."""
+def ship(typed: str, kernels: Mapping[str, Kernel], progress: Progress) -> RemoteHost:
+    """`typed` is `[USER@]HOST`, or what execnet takes. Raises ZcbedError if it cannot be used."""
+    spec = typed if "=" in typed else f"ssh={typed}"
+    spec = spec if "//python=" in spec else f"{spec}//python=python3"
     group = execnet.Group()
     try:
         channel = group.makegateway(spec).remote_exec(_RECEIVER)
         if channel.receive() != suite_digest():
             raise ZcbedError("its zcbed differs from this one; install the same version there")
-        return {key: _send(channel, kernel, progress) for key, kernel in kernels.items()}
+        return RemoteHost(spec, {key: _send(channel, k, progress) for key, k in kernels.items()})
     except execnet.RemoteError as error:
         raise ZcbedError(str(error).strip().rpartition("\n")[2]) from error
     except (execnet.HostNotFound, EOFError, OSError, ValueError) as error:

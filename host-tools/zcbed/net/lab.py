@@ -1,15 +1,18 @@
 """The guest and the path that tests share, for as long as both are sound."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-from zcbed.errors import MissingFeature, ZcbedError
+from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
 from zcbed.guest.boot import Boot, MachineSpec, boot_command
 from zcbed.guest.guest import Guest
 from zcbed.guest.patience import Patience
+from zcbed.guest.process import GuestError
 from zcbed.kernel.model import Kernel
+from zcbed.machine.splats import find_splats
 from zcbed.machine.virtme import qemu_name
 from zcbed.net.nic import check_nic_options, prepare_nics
 from zcbed.net.path import NetworkPath
@@ -18,6 +21,15 @@ from zcbed.net.wire import Wire, load_scapy
 
 # Sanitizers and lock checking slow an emulated kernel down several times.
 _SLOW_OPTIONS = ("KASAN", "PROVE_LOCKING")
+# Poison makes a use after free crash any kernel, and /proc/slabinfo counts these caches exactly.
+_SLAB_CHECKS = "slub_debug=FP,skbuff_*,uid_cache,io_kiocb,vhost*"
+
+GUEST_TROUBLE = (KernelFailure, GuestError, ZcbedError)
+
+
+def checked_machine(accel: str, append: Sequence[str]) -> MachineSpec:
+    """For whatever judges a kernel, rather than measures it."""
+    return MachineSpec(accel, (_SLAB_CHECKS, *append))
 
 
 class Lab:
@@ -92,6 +104,20 @@ class Lab:
                 raise
         return self.current_path
 
+    @contextlib.contextmanager
+    def watching_health(self) -> Iterator[None]:
+        """Raise KernelBug if the kernel crashes or warns, which says more than what then fails."""
+        try:
+            yield
+        except (*GUEST_TROUBLE, MissingFeature):
+            self.check_health()
+            raise
+        self.check_health()
+
+    def check_health(self) -> None:
+        if self.current_guest:
+            self.current_guest.check_health()
+
     def discard_path(self) -> None:
         path, self.current_path = self.current_path, None
         if path:
@@ -139,6 +165,7 @@ class Lab:
         self.wire = Wire(guest.fabric, self.patience)
         if guest.fabric.driver_feature != "VIRTIO_NET":
             self.note(f"the NICs are {guest.fabric.description}")
-        if guest.boot_complaint:
-            self.note(f"during boot the kernel reported: {guest.boot_complaint.splitlines()[0]}")
+        if complaint := guest.boot_complaint:
+            for report in find_splats(complaint) or [complaint]:
+                self.note(f"during boot the kernel reported: {report.splitlines()[0]}")
         return guest

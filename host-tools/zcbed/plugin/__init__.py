@@ -4,13 +4,11 @@ import pytest
 
 from zcbed.options import declare_kernel_options, declare_machine_options, declare_suite_options
 from zcbed.plugin import fixtures, series
-from zcbed.plugin.coverage import LineCoverage
+from zcbed.plugin.courier import Courier
 from zcbed.plugin.judge import Judge
-from zcbed.plugin.leaks import Leaks
-from zcbed.plugin.recorder import RECORDER, Recorder
+from zcbed.plugin.recorder import Recorder
 from zcbed.plugin.selection import Selection
 from zcbed.plugin.testbed import TESTBED, Testbed
-from zcbed.plugin.workers import Workers
 
 _MARKERS = (
     "on(*topologies, protocol, family): the cells in which a test runs; see zcbed.testing.on",
@@ -33,8 +31,6 @@ def pytest_configure(config: pytest.Config) -> None:
     testbed = config.stash[TESTBED] = Testbed(config)
     config.add_cleanup(testbed.close)
     judge = Judge(testbed)
-    watchers = (Leaks(testbed, judge), LineCoverage(testbed))
-    recorder = config.stash[RECORDER] = Recorder(testbed)
-    for part in (fixtures, Selection(testbed), judge, recorder, Workers(testbed), *watchers):
+    for part in (fixtures, series, testbed, Selection(testbed), judge, Courier(testbed, judge)):
         config.pluginmanager.register(part)
-    config.pluginmanager.register(series)
+    config.pluginmanager.register(Recorder(testbed), "zcbed.recorder")

@@ -42,7 +42,7 @@ def _is_shipped(file: Path) -> bool:
     return file.is_relative_to(data_path("guest-tests"))
 
 
-def is_meant_for(item: pytest.Item, kernel: KernelRequest) -> bool:
+def _is_meant_for(item: pytest.Item, kernel: KernelRequest) -> bool:
     """A shipped test of a series is for a kernel that is given the series, unless it is named."""
     marker = item.get_closest_marker("series")
     if not (marker and _is_shipped(item.path)):
@@ -102,7 +102,7 @@ class Selection:
             return True
         if item.get_closest_marker("slow") and not options.slow:
             return False
-        if not is_meant_for(item, options.kernel):
+        if not _is_meant_for(item, options.kernel):
             return False
         if CELL_FIXTURE in getattr(item, "fixturenames", ()):
             return cell_of(item) is not None

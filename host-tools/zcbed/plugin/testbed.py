@@ -2,27 +2,24 @@
 
 import contextlib
 import functools
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import pytest
 
 from zcbed.errors import ZcbedError
-from zcbed.guest.boot import MachineSpec
 from zcbed.guest.checks import Checks
 from zcbed.kernel.model import Kernel
 from zcbed.kernel.resolve import resolve
-from zcbed.net.lab import Lab
+from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import Family, Protocol, Topology, load_topologies, shipped_names
 from zcbed.options import SuiteOptions
-from zcbed.plugin.known_faults import KnownFaults
+from zcbed.report.known_faults import KnownFaults
 from zcbed.zerocopy.trial import Trial
 
 CELL_FIXTURE, TESTBED_FIXTURE = "_zcbed_cell", "_zcbed_testbed"
-
-# Poison makes a use after free crash any kernel, and /proc/slabinfo counts these caches exactly.
-SLAB_CHECKS = "slub_debug=FP,skbuff_*,uid_cache,io_kiocb,vhost*"
 
 
 @dataclass(frozen=True)
@@ -62,6 +59,8 @@ class Testbed:
         self.trial: Trial | None = None
         self.check = Checks()
         self.started_lab: Lab | None = None
+        self.worker: str | None = getattr(config, "workerinput", {}).get("workerid")
+        """This process's name, if several share the run."""
 
     @functools.cached_property
     def options(self) -> SuiteOptions:
@@ -81,17 +80,12 @@ class Testbed:
         return resolve(self.options.kernel, lambda text: print(f"zcbed: {text}", file=sys.stderr))
 
     @property
-    def worker(self) -> str | None:
-        """This process's name among those of pytest-xdist."""
-        return getattr(self.config, "workerinput", {}).get("workerid")
-
-    @property
     def lab(self) -> Lab:
         if self.started_lab is None:
             options = self.options
             self.started_lab = Lab(
                 self.kernel,
-                MachineSpec(options.accel, (SLAB_CHECKS, *options.append)),
+                checked_machine(options.accel, options.append),
                 self.needed_topologies,
                 options.out,
                 "-".join(filter(None, ("console", self.worker))),
@@ -106,6 +100,25 @@ class Testbed:
         except (ZcbedError, OSError) as error:
             self.active = True
             self.refusal = self.refusal or ZcbedError(str(error))
+
+    def require_tests(self, session: pytest.Session) -> None:
+        if not session.items:
+            keyword = self.config.option.keyword
+            limits = [f"-k '{keyword}'"] if keyword else []
+            limits += (f"--topology {name}" for name in self.options.topologies)
+            raise ZcbedError(f"no test matches {' '.join(limits) or 'the selection'}")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        """An id or a -k that pytest cannot resolve is bad input like any other."""
+        try:
+            return (yield)
+        except pytest.UsageError as error:
+            if not self.active:
+                raise
+            problem = re.sub("^not found: ", "no test matches ", str(error.args[0]))
+            self.refusal = self.refusal or ZcbedError(problem.partition("\n")[0])
+            return True
 
     def close(self) -> None:
         if self.started_lab:

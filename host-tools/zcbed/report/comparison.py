@@ -1,10 +1,12 @@
-"""What changed between two runs, test by test."""
+"""What changed between two runs, finding by finding."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from zcbed.report.finding import Finding
 from zcbed.report.model import Result, Run
+from zcbed.report.verdict import Verdict
 
 Kind = Literal["regressed", "unconfirmed", "undecided", "fixed", "changed", "added", "stayed"]
 """`unconfirmed` regressed once but not in the repeat. `undecided` has no answer on one side."""
@@ -18,6 +20,9 @@ class Change:
     kind: Kind
     before: Result | None
     after: Result | None
+
+    def new_findings(self) -> list[Finding]:
+        return _lacking(self.before, self.after)
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,16 @@ class Comparison:
             return "no test ran"
         return None
 
-    def exit_status(self) -> int:
-        return 1 if self.of_kind("regressed") else 2 if self.doubt else 0
+    def verdict(self) -> Verdict:
+        if regressed := self.of_kind("regressed"):
+            text = f"REGRESSION in {len(regressed)} of {len(self.changes)} tests"
+        elif self.doubt:
+            text = f"NO VERDICT: {self.doubt}"
+        elif once := self.of_kind("unconfirmed"):
+            text = f"no regression confirmed, but {len(once)} of the tests failed once"
+        else:
+            text = "no regression"
+        return Verdict(text, bool(regressed), bool(self.doubt))
 
     def confirmed_by(self, repeat: "Comparison") -> "Comparison":
         """Keep the first results, but call a regression only what the repeat bears out."""
@@ -52,14 +65,15 @@ class Comparison:
         suspects = {change.id for change in self.of_kind("regressed")}
         some_confirmed = any(change.id in suspects for change in repeat.of_kind("regressed"))
 
-        def kind(test_id: str) -> Kind:
-            second = again.get(test_id)
+        def kind(first: Change) -> Kind:
+            second = again.get(first.id)
             if second and _judged(second.before) and _judged(second.after):
-                return "regressed" if second.kind == "regressed" else "unconfirmed"
+                confirmed = second.kind == "regressed" and not _only_noise(first, second)
+                return "regressed" if confirmed else "unconfirmed"
             # A kernel that keeps crashing ends the repeat early.
             return "regressed" if some_confirmed else "undecided"
 
-        changes = (replace(c, kind=kind(c.id)) if c.id in suspects else c for c in self.changes)
+        changes = (replace(c, kind=kind(c)) if c.id in suspects else c for c in self.changes)
         return replace(self, changes=tuple(changes), repeated=True)
 
 
@@ -94,11 +108,34 @@ def _kind(before: Result | None, after: Result | None) -> Kind:
         return "stayed" if before and before.outcome == after.outcome else "added"
     if after.outcome == "skip":
         return "undecided"
-    if after.outcome == "pass":
-        return "stayed" if before.outcome == "pass" else "fixed"
-    if before.outcome == "pass":
+    if _lacking(before, after):
         return "regressed"
-    # Both failed. With --strict, a known fault has the outcome `fail`, so go by its name.
-    if after.known_fault is None and (before.known_fault or (after.splat and not before.splat)):
-        return "regressed"
-    return "stayed" if before.known_fault == after.known_fault else "changed"
+    if not _lacking(after, before):
+        return "stayed"
+    return "fixed" if after.outcome == "pass" else "changed"
+
+
+def _failures(result: Result | None) -> list[Finding]:
+    found = result.every_finding() if result else []
+    return [finding for finding in found if finding.kind != "error"]
+
+
+def _lacking(base: Result | None, other: Result | None) -> list[Finding]:
+    """The findings of `other` that `base` does not have. All of one known fault count as one."""
+    had = {key for old in _failures(base) for key in (old.fingerprint, old.known_fault) if key}
+    found = _failures(other)
+    new = [
+        finding for finding in found if had.isdisjoint((finding.fingerprint, finding.known_fault))
+    ]
+    if base and not base.findings and len(new) < len(found):
+        # It was stored when a test ended at its first failure, and says nothing of later ones.
+        return [finding for finding in new if not finding.known_fault]
+    return new
+
+
+def _only_noise(first: Change, second: Change) -> bool:
+    """Whether the base's own numbers differ from run to run, and nothing else is new."""
+
+    one, other = ({f.fingerprint: f for f in _failures(c.before)} for c in (first, second))
+    unsteady = {(one | other)[key].likeness for key in one.keys() ^ other.keys()}
+    return all(finding.likeness in unsteady for finding in second.new_findings())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from zcbed.report.comparison import Change, Comparison, Kind
 from zcbed.report.model import Result, Run
-from zcbed.report.text import describe_counts, printable
+from zcbed.report.text import abridged, describe_counts, likeness, printable
 
 _WIDTH, _LABEL = 72, 10
 _HEADINGS: dict[Kind, str] = {
@@ -14,20 +14,10 @@ _HEADINGS: dict[Kind, str] = {
     "unconfirmed": "Regressed once, but not in the repeat",
     "undecided": "Could not be compared",
     "fixed": "Fixed",
-    "changed": "Fail in another way",
+    "changed": "Fail with fewer findings",
     "added": "Had no result before",
 }
-_TESTS_IN_FULL, _CELLS_SHOWN, _MESSAGE_LINES, _SPLAT_LINES = 5, 8, 8, 40
-
-
-def conclusion(comparison: Comparison) -> str:
-    if regressed := comparison.of_kind("regressed"):
-        return f"REGRESSION in {len(regressed)} of {len(comparison.changes)} tests"
-    if comparison.doubt:
-        return f"NO VERDICT: {comparison.doubt}"
-    if once := comparison.of_kind("unconfirmed"):
-        return f"no regression confirmed, but {len(once)} of the tests failed once"
-    return "no regression"
+_TESTS_IN_FULL, _MESSAGE_LINES, _SPLAT_LINES = 5, 8, 40
 
 
 def describe_comparison(comparison: Comparison, *, every_test: bool = False) -> list[str]:
@@ -43,8 +33,10 @@ def describe_comparison(comparison: Comparison, *, every_test: bool = False) -> 
 
     for kind, heading in _HEADINGS.items():
         if changes := comparison.of_kind(kind):
-            confirmed = ", confirmed by a repeat" * (comparison.repeated and kind == "regressed")
-            in_full = _TESTS_IN_FULL * (kind in ("regressed", "unconfirmed"))
+            confirmed = (
+                ", confirmed by a repeat" if comparison.repeated and kind == "regressed" else ""
+            )
+            in_full = _TESTS_IN_FULL if kind in ("regressed", "unconfirmed") else 0
             lines += ["", f"{heading}{confirmed} ({len(changes)}):", *_tests(changes, in_full)]
 
     stayed = comparison.of_kind("stayed")
@@ -58,7 +50,8 @@ def _run(label: str, run: Run) -> Iterator[str]:
     kernel = run.kernel
     facts = [
         kernel.release,
-        kernel.commit and f"commit {kernel.commit[:12]}{'-dirty' * ('-dirty' in kernel.commit)}",
+        kernel.commit
+        and f"commit {kernel.commit[:12]}{'-dirty' if '-dirty' in kernel.commit else ''}",
         kernel.config_hash and f"config {kernel.config_hash}",
         kernel.profile != "default" and f"profile {kernel.profile}",
     ]
@@ -76,18 +69,16 @@ def _machine(run: Run) -> str:
 
 def _tests(changes: Iterable[Change], in_full: int) -> Iterator[str]:
     """The cells of one test that changed in the same way share an entry."""
-    groups: dict[tuple[str, str], list[Change]] = collections.defaultdict(list)
+    groups: dict[tuple[str, ...], list[Change]] = collections.defaultdict(list)
     for change in changes:
-        before, after = _outcome(change.before), _outcome(change.after)
-        groups[change.id.partition("[")[0], f"{before} -> {after}"].append(change)
-    for index, ((test, transition), group) in enumerate(groups.items()):
+        transition = f"{_outcome(change.before)} -> {_outcome(change.after)}"
+        groups[change.id.partition("[")[0], transition, *likeness(change.after)].append(change)
+    for index, ((test, transition, *_), group) in enumerate(groups.items()):
         yield from ("", f"  {test.removeprefix('guest-tests/')}")
         yield from _field("outcome", transition, indent=4)
         if cells := [c.id.partition("[")[2].removesuffix("]") for c in group if "[" in c.id]:
-            more = f" and {len(cells) - _CELLS_SHOWN} more" * (len(cells) > _CELLS_SHOWN)
-            yield from _field("in", ", ".join(cells[:_CELLS_SHOWN]) + more, indent=4)
-        if result := group[0].after:
-            yield from _evidence(result, in_full=index < in_full)
+            yield from _field("in", abridged(cells), indent=4)
+        yield from _evidence(group[0], in_full=index < in_full)
 
 
 def _outcome(result: Result | None) -> str:
@@ -98,20 +89,29 @@ def _outcome(result: Result | None) -> str:
     return result.outcome
 
 
-def _evidence(result: Result, *, in_full: bool) -> Iterator[str]:
+def _evidence(change: Change, *, in_full: bool) -> Iterator[str]:
+    if (result := change.after) is None:
+        return
     if in_full:
         yield from _field("promise", result.promise, indent=4)
-    message = result.message.splitlines()[: _MESSAGE_LINES if in_full else 1]
-    for number, line in enumerate(message):
-        yield from _field("" if number else "happened", line[:400], indent=4)
-    if in_full:
-        # Traces and commands are useless once wrapped.
-        splat = (result.splat or "").splitlines()
-        yield from (f"      {line}" for line in splat[:_SPLAT_LINES])
-        if len(splat) > _SPLAT_LINES:
-            yield "      [...]"
-        if result.repeat:
-            yield f"    {'repeat:':{_LABEL}}{result.repeat}"
+    if result.outcome == "skip":
+        yield from _field("happened", result.message[:400], indent=4)
+    new = change.new_findings()
+    for finding in result.every_finding():
+        as_before = new and finding not in new and finding.kind != "error"
+        lines = finding.happened.splitlines()[:_MESSAGE_LINES]
+        for number, line in enumerate(lines if in_full and not as_before else [finding.headline]):
+            yield from _field(
+                "" if number else "before" if as_before else "happened", line[:400], 4
+            )
+        if in_full and not as_before:
+            # Traces and commands are useless once wrapped.
+            splat = (finding.report or "").splitlines()
+            yield from (f"      {line}" for line in splat[:_SPLAT_LINES])
+            if len(splat) > _SPLAT_LINES:
+                yield "      [...]"
+    if in_full and result.repeat:
+        yield f"    {'repeat:':{_LABEL}}{result.repeat}"
 
 
 def _field(label: str, text: str, indent: int = 0) -> list[str]:

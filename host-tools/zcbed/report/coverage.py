@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import Field
 
 from zcbed.kernel.gcov import LineHits, zerocopy_functions
-from zcbed.report.model import Record
 from zcbed.report.text import printable
+from zcbed.schema import Record
 
 COVERAGE_FILE = "coverage.json"
 FORMAT_VERSION = 1
@@ -70,7 +70,7 @@ def describe_functions(coverage: Coverage, *, missed_lines: bool = True) -> list
 
 
 def describe_patch(coverage: Coverage) -> list[str]:
-    lines = [f"Coverage of the patch: {_share(coverage.patch)}"] * bool(coverage.patch)
+    lines = [f"Coverage of the patch: {_share(coverage.patch)}"] if coverage.patch else []
     for region in coverage.patch:
         for label, found in (("missed", region.missed), ("uncounted", region.uncounted)):
             lines += (f"  {label} {region.file}:{line.number}: {line.text}" for line in found)

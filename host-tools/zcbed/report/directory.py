@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
@@ -13,9 +13,9 @@ from zcbed.report.junit import junit_xml
 from zcbed.report.ktap import ktap
 from zcbed.report.markdown import markdown
 from zcbed.report.model import RESULTS_FILE, Run
+from zcbed.report.overview import Overview
 from zcbed.report.runset import RunSet, load_runs
 from zcbed.report.services import kcidb_json, nipa_json
-from zcbed.report.verdict import Verdict
 
 PAGE_FILE = "report.html"
 _REPORTS = (
@@ -35,17 +35,20 @@ def make_directory(directory: Path) -> None:
         raise ZcbedError(f"cannot write to --out {directory}")
 
 
-def claim_directory(directory: Path) -> Callable[[], None]:
-    """Keep other runs out, until the returned function is called or this process ends."""
+@contextlib.contextmanager
+def claimed(directory: Path) -> Iterator[Path]:
+    """Make the directory, and keep other runs out of it."""
+    make_directory(directory)
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        with contextlib.suppress(OSError):  # Some network file systems cannot lock a directory.
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ZcbedError(f"another run is writing to --out {directory}") from None
+        yield directory
+    finally:
         os.close(descriptor)
-        raise ZcbedError(f"another run is writing to --out {directory}") from None
-    except OSError:
-        pass  # Some network file systems cannot lock a directory.
-    return lambda: os.close(descriptor)
 
 
 def stored_file(directory: Path, name: str) -> Path | None:
@@ -62,7 +65,7 @@ def remove_earlier_run(directory: Path, *, keep_files: bool = False) -> None:
     """Leave nothing that could be taken for a result of the run that is starting."""
     with contextlib.suppress(ZcbedError):
         files = load_runs(directory).files
-        for name in (*files * (not keep_files), *_REPORTS):
+        for name in _REPORTS if keep_files else (*files, *_REPORTS):
             if path := stored_file(directory, name):
                 path.unlink()
 
@@ -81,20 +84,20 @@ def write_file(path: Path, text: str | Iterable[str]) -> None:
 
 
 def write_run(directory: Path, run: Run) -> None:
-    write_reports(directory, Verdict(RunSet.of(run)))
+    write_reports(directory, Overview(RunSet.of(run)))
 
 
-def write_reports(directory: Path, verdict: Verdict) -> None:
-    results = verdict.results
+def write_reports(directory: Path, overview: Overview) -> None:
+    results = overview.results
     write_file(directory / RESULTS_FILE, results.as_json())
     write_file(directory / "junit.xml", junit_xml(results))
     write_file(directory / "results.ktap", ktap(results))
     write_file(directory / "nipa.json", nipa_json(results))
     write_file(directory / "kcidb.json", kcidb_json(results))
-    write_file(directory / "summary.md", markdown(verdict))
-    write_page(directory, verdict)
+    write_file(directory / "summary.md", markdown(overview))
+    write_page(directory, overview)
 
 
-def write_page(directory: Path, verdict: Verdict | None, **sections: object) -> None:
+def write_page(directory: Path, overview: Overview | None, **sections: object) -> None:
     locate = functools.partial(stored_file, directory)
-    write_file(directory / PAGE_FILE, html_page(verdict, locate, **sections))
+    write_file(directory / PAGE_FILE, html_page(overview, locate, **sections))

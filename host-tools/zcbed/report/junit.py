@@ -20,9 +20,11 @@ def junit_xml(results: RunSet) -> Iterator[str]:
         prefix = "" if results.plain else f"{printable(name)}/"
         yield from (_serialized(_case(result, prefix)) for result in run.tests)
         yield "</testsuite>\n"
-    if results.matrix and results.matrix.missing:
+    if gaps := results.gaps():
         # A viewer that sees only this file must not show it green.
-        gap = Result(id="matrix::all_shards_reported", outcome="error", message=results.gaps()[0])
+        missing = results.matrix and results.matrix.missing
+        name = "matrix::all_shards_reported" if missing else "run::all_tests_reported"
+        gap = Result(id=name, outcome="error", message=gaps[0])
         yield '<testsuite name="zcbed" tests="1" failures="0" errors="1" skipped="0">\n'
         yield f"{_serialized(_case(gap, ''))}</testsuite>\n"
     yield "</testsuites>\n"
@@ -59,9 +61,9 @@ def _case(result: Result, prefix: str) -> ElementTree.Element:
         "testcase", classname=module, name=name or file, time=f"{result.seconds:.3f}"
     )
     if result.outcome in _ELEMENTS:
-        headline = result.message.partition("\n")[0]
+        headline = "; ".join(f.headline for f in result.every_finding()) or result.message
         if result.outcome == "known":
-            headline = f"known fault: {result.known_fault or headline}"
+            headline = f"known fault: {', '.join(result.known_faults())}"
         tag = _ELEMENTS[result.outcome]
         detail = ElementTree.SubElement(case, tag, message=printable(headline))
         detail.text = describe_failure(result)

@@ -28,7 +28,7 @@ def _run(run: Run) -> Iterator[str]:
     yield from ("KTAP version 1", f"1..{max(run.selected, len(run.tests))}")
     yield from _comments(f"kernel: {run.kernel.release}", *run.notes)
     for number, result in enumerate(run.tests, 1):
-        if result.outcome in ("fail", "error"):
+        if result.outcome in ("fail", "error", "known"):
             yield from _comments(describe_failure(result))
         status = "not ok" if result.outcome in ("fail", "error") else "ok"
         yield f"{status} {number} {_one_line(result.id)}{_directive(result)}"
@@ -38,8 +38,8 @@ def _directive(result: Result) -> str:
     if result.outcome == "skip":
         return f" # SKIP {_one_line(result.message)}"
     if result.outcome == "known":
-        return f" # XFAIL {_one_line(result.known_fault or result.message)}"
-    return " # ERROR" * (result.outcome == "error")
+        return f" # XFAIL {_one_line(', '.join(result.known_faults()))}"
+    return " # ERROR" if result.outcome == "error" else ""
 
 
 def _one_line(text: str) -> str:

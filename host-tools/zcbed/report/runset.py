@@ -16,11 +16,10 @@ from zcbed.report.model import (
     RESULTS_FILE,
     SIZE_LIMIT,
     Outcome,
-    Record,
     Result,
     Run,
 )
-from zcbed.schema import load_json
+from zcbed.schema import Record, load_json
 
 
 class MatrixInfo(Record):
@@ -76,14 +75,8 @@ class RunSet:
         ]
         if self.matrix and (missing := self.matrix.missing):
             shown = ", ".join(f"{index}/{self.matrix.shards}" for index in missing[:20])
-            gaps.insert(0, f"missing shard{'s' * (len(missing) > 1)} {shown}")
+            gaps.insert(0, f"missing {'shards' if len(missing) > 1 else 'shard'} {shown}")
         return gaps
-
-    def exit_status(self) -> int:
-        counts = self.counts()
-        if counts["fail"]:
-            return 1
-        return 2 if counts["error"] or self.gaps() or not counts["pass"] + counts["known"] else 0
 
     def as_json(self) -> Iterator[str]:
         """With a line for each test, so that no size needs much memory."""
@@ -103,7 +96,7 @@ class RunSet:
         yield ',\n "tests": ['
         for index, (name, result) in enumerate(self.results()):
             fields = _fields(result) if self.plain else {"run": name, **_fields(result)}
-            yield f"{',' * bool(index)}\n  {json.dumps(fields)}"
+            yield f"{',' if index else ''}\n  {json.dumps(fields)}"
         yield "\n ]\n}\n"
 
 
@@ -113,7 +106,7 @@ def run_name(run: Run) -> str:
 
 
 def kernel_name(spec: str, patches: list[str], profile: str, arch: str, append: str) -> str:
-    variants = [profile] * (profile != "default") + [arch] * (arch != "x86_64")
+    variants = [word for word in (profile, arch) if word not in ("default", "x86_64")]
     return " ".join([spec, *(f"+{patch}" for patch in patches), *variants, append]).strip()
 
 
@@ -132,8 +125,8 @@ def load_run(directory: Path) -> Run:
 class _Stored(Record):
     matrix: MatrixInfo | None = None
     notes: list[str] = pydantic.Field(default_factory=list)
-    runs: list[dict[str, Any]] = pydantic.Field(min_length=1)
-    tests: list[dict[str, Any]]
+    runs: list[dict[str, Any]] = pydantic.Field(min_length=1, fail_fast=True)
+    tests: list[dict[str, Any]] = pydantic.Field(fail_fast=True)
 
 
 def _parse(fields: Any) -> RunSet:

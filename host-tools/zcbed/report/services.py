@@ -23,13 +23,14 @@ Fields = dict[str, Any]
 def nipa_json(results: RunSet) -> Iterator[str]:
     def entries() -> Iterator[Fields]:
         for name, result in results.results():
+            crashes = [finding.headline for finding in result.every_finding() if finding.report]
             yield {
                 "group": _ORIGIN if results.plain else f"{_ORIGIN} {name}",
                 "test": result.id,
                 "result": _NIPA[result.outcome],
                 "link": _LINK,
                 "time": result.seconds,
-                **({"crashes": [result.splat.partition("\n")[0]]} if result.splat else {}),
+                **({"crashes": crashes} if crashes else {}),
             }
         if gaps := results.gaps():
             yield {"group": _ORIGIN, "test": gaps[0], "result": "fail", "link": _LINK}
@@ -97,7 +98,7 @@ def _test(build_id: str, run: Run, result: Result) -> Fields:
         "duration": result.seconds,
     }
     if result.outcome != "pass":
-        fields["log_excerpt"] = describe_failure(result)[:_EXCERPT_LIMIT]
+        fields["log_excerpt"] = describe_failure(result, _EXCERPT_LIMIT)
     if result.known_fault:
         fields["misc"] = {"known_fault": result.known_fault}
     return fields
@@ -105,5 +106,7 @@ def _test(build_id: str, run: Run, result: Result) -> Fields:
 
 def _with_list(head: Fields, key: str, entries: Iterable[Fields]) -> Iterator[str]:
     yield f'{json.dumps(head).removesuffix("}")}, "{key}": ['
-    yield from (f"{',' * bool(index)}\n{json.dumps(entry)}" for index, entry in enumerate(entries))
+    yield from (
+        f"{',' if index else ''}\n{json.dumps(entry)}" for index, entry in enumerate(entries)
+    )
     yield "\n]}\n"

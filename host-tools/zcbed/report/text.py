@@ -2,13 +2,14 @@
 
 import collections
 import re
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
 from zcbed.report.model import NO_TOPOLOGY, OUTCOMES, Outcome, Result, Run
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_TIMELINE_SHOWN, _FAILURES_SHOWN = 12, 20
+_TIMELINE_SHOWN, _FAILURES_SHOWN, _NAMES_SHOWN = 12, 20, 8
 
 
 def printable(text: str) -> str:
@@ -16,45 +17,69 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def describe_failure(result: Result) -> str:
-    earlier = ["..."] * (len(result.timeline) > _TIMELINE_SHOWN)
-    parts = {
-        "promise": result.promise,
-        "happened": result.message,
-        "timeline": "\n".join(earlier + result.timeline[-_TIMELINE_SHOWN:]),
-        "kernel": result.splat,
-        "files": " ".join(filter(None, (result.console, result.pcap))),
-        "repeat": result.repeat,
-        "explain": result.explain,
-    }
-    return printable(
-        "\n".join(
-            f"{label + ':':10}{textwrap.indent(text, ' ' * 10).lstrip()}"
-            for label, text in parts.items()
-            if text
-        )
-    )
+def abridged(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else shown
 
 
-def failures(run: Run) -> list[str]:
-    """One cell of each failing test in full, since its other cells mostly say the same."""
-    groups: dict[tuple[str, Outcome], list[Result]] = collections.defaultdict(list)
-    for result in run.tests:
+def likeness(result: Result | None) -> list[str]:
+    """Equal for results that say the same but for their numbers, so that one can stand for all."""
+    found = result.every_finding() if result else []
+    return sorted({re.sub(r"[\d,. -]+", "", finding.headline) for finding in found})
+
+
+def finding_parts(result: Result) -> list[tuple[str, str]]:
+    """The labelled texts that tell what happened."""
+    parts = [("happened", result.message if result.outcome == "skip" else None)]
+    for finding in result.every_finding():
+        parts += [("happened", finding.happened), ("kernel", finding.report)]
+        parts.append(("known as", finding.known_fault))
+    return [(label, text) for label, text in parts if text]
+
+
+def describe_failure(result: Result, limit: int = sys.maxsize) -> str:
+    """Within `limit` characters, which the parts share so that no finding crowds out another."""
+    events = result.timeline[-_TIMELINE_SHOWN:]
+    parts = [
+        ("promise", result.promise),
+        *finding_parts(result),
+        ("timeline", "\n".join(events if events == result.timeline else ["...", *events])),
+        ("files", " ".join(filter(None, (result.console, result.pcap)))),
+        ("repeat", result.repeat),
+        ("explain", result.explain),
+    ]
+    texts = [
+        printable(f"{label + ':':10}{textwrap.indent(text, ' ' * 10).lstrip()}")
+        for label, text in parts
+        if text
+    ]
+    share = limit // len(texts) - 1 if sum(map(len, texts)) + len(texts) > limit else limit
+    return "\n".join(text[:share] for text in texts)
+
+
+def alike(results: Iterable[Result]) -> list[list[Result]]:
+    """The failures and errors, in groups of which the first says it all."""
+    groups: dict[tuple[str, ...], list[Result]] = collections.defaultdict(list)
+    for result in results:
         if result.outcome in ("fail", "error"):
             # One broken environment spoils many tests in the same words.
             cause = result.id.partition("[")[0] if result.outcome == "fail" else result.message
-            groups[cause, result.outcome].append(result)
+            groups[cause, *likeness(result)].append(result)
+    return list(groups.values())
+
+
+def failures(run: Run) -> list[str]:
     lines = []
-    for index, (first, *others) in enumerate(groups.values()):
-        lines.append(printable(f"{first.outcome.upper()} {first.id}"))
+    for index, (first, *others) in enumerate(alike(run.tests)):
+        lines.append(f"{first.outcome.upper()} {first.id}")
         if index < _FAILURES_SHOWN:
             lines.append(describe_failure(first))
+        else:
+            lines += (f"{'happened:':10}{finding.headline}" for finding in first.every_finding())
         if others:
-            cells = [_cell_or_name(result, first) for result in others]
-            more = f" and {len(cells) - 8} more" * (len(cells) > 8)
-            lines.append(printable(f"{'also in:':10}{', '.join(cells[:8])}{more}"))
+            lines.append(f"{'also in:':10}{abridged([_cell_or_name(r, first) for r in others])}")
         lines.append("")
-    return lines
+    return list(map(printable, lines))
 
 
 def _cell_or_name(result: Result, first: Result) -> str:
@@ -93,17 +118,14 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def summary(run: Run) -> list[str]:
     machine = ", ".join(filter(None, (run.machine.accel, run.machine.network)))
     lines = [*topology_table(run.tests), ""] if run.tests else []
-    for outcome, label in (("known", "known fault"), ("skip", "skipped")):
-        reasons = collections.Counter(
-            result.known_fault or result.message
-            for result in run.tests
-            if result.outcome == outcome
-        )
-        lines += (f"{label}: {reason} ({count})" for reason, count in reasons.items())
+    reasons = collections.Counter(
+        f"known fault: {name}" for result in run.tests for name in result.known_faults()
+    )
+    reasons.update(f"skipped: {result.message}" for result in run.tests if result.outcome == "skip")
+    lines += (f"{reason} ({count})" for reason, count in reasons.items())
     lines += (f"note: {note}" for note in run.notes)
     if len(run.tests) < run.selected:
         lines.append(f"note: the run stopped after {len(run.tests)} of {run.selected} tests")
-    verdict = ("PASS", "FAIL", "NO VERDICT")[run.exit_status()]
     lines.append(f"kernel: {run.kernel.release} ({run.kernel.image}); {machine or 'not booted'}")
-    lines.append(f"{verdict}: {describe_counts(run.counts())}")
+    lines.append(f"{run.verdict().conclusion}: {describe_counts(run.counts())}")
     return [printable(line) for line in lines]

@@ -1,122 +1,35 @@
-"""What a set of runs comes to, alone or against a baseline."""
+"""The answer of any command that judges a kernel."""
 
-import collections
-from dataclasses import dataclass, field
-
-from zcbed.errors import ZcbedError
-from zcbed.report.comparison import Change, Comparison, compare_runs
-from zcbed.report.comparison_text import describe_comparison
-from zcbed.report.model import NO_TOPOLOGY, Outcome, Run
-from zcbed.report.runset import RunSet
-from zcbed.report.text import aligned, describe_counts, failures, printable
-
-_HEADING_LIMIT = 30
-
-Grid = dict[str, dict[str, collections.Counter[Outcome]]]
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Verdict:
-    results: RunSet
-    comparisons: dict[str, Comparison] = field(default_factory=dict)
-    """With a baseline: one for each kernel."""
+    conclusion: str
+    failed: bool = False
+    doubtful: bool = False
+    """Whether the lack of a failure would prove nothing."""
+    details: Sequence[str] = ()
+
+    @property
+    def exit_status(self) -> int:
+        """A failure outweighs a doubt."""
+        return 1 if self.failed else 2 if self.doubtful else 0
 
     @classmethod
-    def of(cls, results: RunSet, baseline: RunSet | None = None) -> "Verdict":
-        if baseline is None:
-            return cls(results)
-        names = results.matrix.kernels if results.matrix else list(results.runs)
-        partners = pair_names(names, baseline)
-        comparisons = {
-            name: compare_runs(_limited_to(run, partners.get(name)), run)
-            for name, run in results.runs.items()
-        }
-        return cls(results, comparisons)
-
-    def changes(self) -> list[tuple[str, Change]]:
-        return [
-            (name, change)
-            for name, comparison in self.comparisons.items()
-            for change in comparison.changes
-            if change.kind != "stayed"
-        ]
-
-    def exit_status(self) -> int:
-        if not self.comparisons:
-            return self.results.exit_status()
-        if any(comparison.of_kind("regressed") for comparison in self.comparisons.values()):
-            return 1
-        return 2 if self._doubts() else 0
-
-    def headline(self) -> str:
-        words = ("PASS", "FAIL", "NO VERDICT")
-        if self.comparisons:
-            words = ("NO REGRESSION", "REGRESSION", "NO VERDICT")
-        incomplete = ", INCOMPLETE" * bool(self.results.gaps())
-        return f"{words[self.exit_status()]}{incomplete}: {describe_counts(self.results.counts())}"
-
-    def notes(self) -> list[str]:
-        results = self.results
-        notes = [*(f"incomplete: {gap}" for gap in results.gaps()), *results.notes]
-        for name, run in results.runs.items():
-            notes += (note if results.plain else f"{name}: {note}" for note in run.notes)
-        if self.comparisons:
-            kinds = collections.Counter(change.kind for _, change in self.changes())
-            changed = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
-            notes.append(f"against the baseline: {changed or 'no change'}")
-        return notes
-
-    def grid(self) -> Grid:
-        """The outcomes by topology and kernel."""
-        grid: Grid = collections.defaultdict(
-            lambda: {name: collections.Counter() for name in self.results.runs}
+    def worded(cls, words: Sequence[str], failed: object, doubtful: object) -> "Verdict":
+        """With the conclusion that `words` has for its exit status."""
+        return cls(
+            words[cls("", bool(failed), bool(doubtful)).exit_status], bool(failed), bool(doubtful)
         )
-        for name, result in self.results.results():
-            grid[result.topology or NO_TOPOLOGY][name][result.outcome] += 1
-        return dict(sorted(grid.items(), key=lambda row: (row[0] == NO_TOPOLOGY, row[0])))
 
-    def describe(self) -> str:
-        """For the terminal. The last line is the verdict."""
-        lines: list[str] = []
-        for name, run in self.results.runs.items():
-            if self.comparisons:
-                comparison = self.comparisons[name]
-                details = [*describe_comparison(comparison), ""]
-                details *= any(change.kind != "stayed" for change in comparison.changes)
-            else:
-                details = failures(run)
-            lines += [f"== {name}", *details] * bool(details)
-        rows = [[name, *map(describe_counts, row.values())] for name, row in self.grid().items()]
-        headings = list(self.results.runs)
-        if len(headings) > 1 and max(map(len, headings)) > _HEADING_LIMIT:
-            lines += (f"[{number}] {name}" for number, name in enumerate(headings, 1))
-            headings = [f"[{number}]" for number, _ in enumerate(headings, 1)]
-        lines += [*aligned([["topology", *headings], *rows]), ""]
-        lines += [*(f"note: {note}" for note in self.notes()), self.headline()]
-        return printable("\n".join(lines))
-
-    def _doubts(self) -> bool:
-        counts = self.results.counts()
-        executed = counts["pass"] + counts["known"] + counts["fail"]
-        undecided = any(comparison.of_kind("undecided") for comparison in self.comparisons.values())
-        return bool(self.results.gaps()) or undecided or not executed
-
-
-def pair_names(names: list[str], baseline: RunSet) -> dict[str, Run]:
-    """The baseline's run for each kernel. A single run is the baseline of any single kernel."""
-    if len(names) == 1 and baseline.plain:
-        return {names[0]: next(iter(baseline.runs.values()))}
-    partners = {name: baseline.runs[name] for name in names if name in baseline.runs}
-    if not partners:
-        raise ZcbedError(
-            f"the baseline is from another matrix: it has {', '.join(baseline.runs)}, "
-            f"and none of {', '.join(names)}"
+    @classmethod
+    def joint(cls, verdicts: Iterable["Verdict"]) -> "Verdict":
+        parts = list(verdicts)
+        return cls(
+            "; ".join(part.conclusion for part in parts if part.conclusion),
+            any(part.failed for part in parts),
+            any(part.doubtful for part in parts),
+            [line for part in parts if part.details for line in ("", *part.details)],
         )
-    return partners
-
-
-def _limited_to(run: Run, before: Run | None) -> Run:
-    """A shard or a selection is not to blame for the tests that it leaves out."""
-    ids = {result.id for result in run.tests}
-    tests = [result for result in before.tests if result.id in ids] if before else []
-    return (before or run).model_copy(update={"tests": tests, "selected": len(tests)})

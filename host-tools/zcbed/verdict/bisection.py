@@ -18,11 +18,10 @@ from zcbed.kernel.git import GitError, Store, create_store, git, git_environment
 from zcbed.kernel.model import Progress
 from zcbed.kernel.resolve import resolve
 from zcbed.report.comparison import Comparison, compare_runs, failed_to_boot
-from zcbed.report.comparison_text import conclusion
 from zcbed.report.model import Run
 from zcbed.report.text import printable
-from zcbed.tools import dying_with_parent, find_tool
-from zcbed.verdict.suite import Subject, Suite, python_command
+from zcbed.tools import dying_with_parent, find_tool, python_command
+from zcbed.verdict.suite import Subject, Suite
 
 # What `git bisect run` makes of an exit status.
 _GOOD, _BAD, _SKIP, _ABORT = 0, 1, 125, 255
@@ -44,7 +43,7 @@ class _Job:
     cwd: Path
 
     def subject(self, commit: str) -> Subject:
-        request = replace(self.suite.options.kernel, spec=f"{self.tree}@{commit}")
+        request = replace(self.suite.plan.options.kernel, spec=f"{self.tree}@{commit}")
         return Subject(request, self.out / commit[:12])
 
 
@@ -91,7 +90,8 @@ def _compare_ends(job: _Job, good: str, bad: str, progress: Progress) -> Compari
         runs.append(job.suite.run(job.subject(commit), progress))
     ends = job.suite.confirm(compare_runs(*runs), job.subject(good), job.subject(bad), progress)
     if not ends.of_kind("regressed"):
-        raise ZcbedError(f"nothing to bisect from {good[:12]} to {bad[:12]}: {conclusion(ends)}")
+        why = ends.verdict().conclusion
+        raise ZcbedError(f"nothing to bisect from {good[:12]} to {bad[:12]}: {why}")
     return ends
 
 
@@ -157,10 +157,14 @@ def _judge(run: Run, ends: Comparison) -> tuple[int, str]:
     if any(map(failed_to_boot, run.tests)) and not any(map(failed_to_boot, ends.after.tests)):
         return _SKIP, "skipped: it does not boot"
     ran = {result.id for result in run.tests}
-    kinds = {change.kind for change in compare_runs(ends.before, run).changes if change.id in ran}
-    if "regressed" in kinds:
+    changes = [change for change in compare_runs(ends.before, run).changes if change.id in ran]
+    sought = {f.likeness for change in ends.of_kind("regressed") for f in change.new_findings()}
+    new = {finding.likeness for change in changes for finding in change.new_findings()}
+    if new & sought:
         return _BAD, "bad"
-    if "undecided" in kinds or len(ran) < run.selected:
+    if new:
+        return _SKIP, "skipped: it has another fault, which may hide this one"
+    if any(change.kind == "undecided" for change in changes) or len(ran) < run.selected:
         return _SKIP, "skipped: a test gave no verdict"
     return _GOOD, "good"
 

@@ -13,7 +13,7 @@ from zcbed.kernel.model import Progress
 from zcbed.kernel.resolve import resolve
 from zcbed.options import SuiteOptions
 from zcbed.report.text import printable
-from zcbed.verdict.patches import Finding
+from zcbed.report.verdict import Verdict
 from zcbed.verdict.suite import Subject
 
 _GATED = ("send-size", "notification", "revert")
@@ -24,16 +24,16 @@ class CostExamination:
         self._options, self._threshold, self._progress = options, threshold, progress
         self._measured: dict[Subject, Measurement] = {}
 
-    def __call__(self, base: Subject, patched: Subject) -> Finding:
+    def __call__(self, base: Subject, patched: Subject) -> Verdict:
         try:
             before, after = self._measure(base), self._measure(patched)
         except (KernelFailure, GuestError, MissingFeature, ZcbedError) as error:
             lines = printable(f"Cost: {error}").splitlines()
-            return Finding(lines, "NO VERDICT on the cost", 2)
-        verdict = gate(before, after, self._threshold)
-        lines = [f"  {line}" for line in verdict.describe(every_row=False)]
+            return Verdict("NO VERDICT on the cost", doubtful=True, details=lines)
+        shifts = gate(before, after, self._threshold)
+        lines = [f"  {line}" for line in shifts.describe(every_row=False)]
         heading = "Cost of each message, in instructions under icount:"
-        return Finding([heading, *lines], verdict.conclusion(), verdict.exit_status())
+        return replace(shifts.verdict, details=[heading, *lines])
 
     def _measure(self, subject: Subject) -> Measurement:
         """All rows together. With --each, a patched kernel is also the next patch's base."""

@@ -1,7 +1,7 @@
 """The verdict on a patch, or on each patch of a series."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
@@ -9,32 +9,15 @@ from zcbed.kernel.model import BuildError, KernelRequest, Progress
 from zcbed.kernel.resolve import resolve
 from zcbed.kernel.series import Step, base_request, series_steps
 from zcbed.report.comparison import compare_runs
-from zcbed.report.comparison_text import conclusion, describe_comparison
+from zcbed.report.comparison_text import describe_comparison
 from zcbed.report.coverage import COVERAGE_FILE, Coverage, describe_patch
 from zcbed.report.directory import remove_earlier_run
 from zcbed.report.text import printable
+from zcbed.report.verdict import Verdict
 from zcbed.verdict.suite import Subject, Suite
 
-
-@dataclass(frozen=True)
-class Finding:
-    lines: Sequence[str]
-    conclusion: str | None = None
-    status: int = 0
-
-
-Examination = Callable[[Subject, Subject], Finding]
+Examination = Callable[[Subject, Subject], Verdict]
 """A further look at the kernels before and after a patch, once the tests have run on both."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    title: str
-    findings: Sequence[Finding]
-
-    @property
-    def conclusion(self) -> str:
-        return "; ".join(finding.conclusion for finding in self.findings if finding.conclusion)
 
 
 def judge_patches(
@@ -45,9 +28,9 @@ def judge_patches(
     each: bool = False,
     every_test: bool = False,
     examinations: Sequence[Examination] = (),
-) -> Iterator[Verdict]:
-    """With `each`, a patch's base is the kernel with the patches before it."""
-    request = suite.options.kernel
+) -> Iterator[tuple[str, Verdict]]:
+    """Each with its title. With `each`, a patch's base is the kernel with the patches before it."""
+    request = suite.plan.options.kernel
     if not request.patches:
         raise ZcbedError("check needs a --patch; for a branch, give it `git format-patch` output")
     base = Subject(base_request(request), out / "base")
@@ -69,7 +52,7 @@ def judge_patches(
             resolve(step.request, progress)
         except BuildError as error:
             lines = printable(str(error)).splitlines()
-            yield Verdict(title, [Finding(lines, "NO VERDICT: it does not build", 2)])
+            yield title, Verdict("NO VERDICT: it does not build", False, True, ["", *lines])
             continue
         progress(f"testing {printable(title)}")
         after = suite.run(patched, progress)
@@ -77,31 +60,24 @@ def judge_patches(
         repeated = replace(base, directory=out / f"base-of-{number}") if each else base
         comparison = suite.confirm(compare_runs(before, after), repeated, patched, progress)
         lines = describe_comparison(comparison, every_test=every_test)
-        tests = Finding(lines, conclusion(comparison), comparison.exit_status())
-        yield Verdict(title, [tests, *(examine(base, patched) for examine in examinations)])
+        tests = replace(comparison.verdict(), details=lines)
+        yield title, Verdict.joint([tests, *(examine(base, patched) for examine in examinations)])
         base, before = patched, after
 
 
-def patch_coverage(_: Subject, patched: Subject) -> Finding:
+def patch_coverage(_: Subject, patched: Subject) -> Verdict:
     file = patched.directory / COVERAGE_FILE
     if not file.exists():
-        return Finding(["Coverage of the patch: no guest lived to give its counters"])
-    return Finding(describe_patch(Coverage.model_validate_json(file.read_bytes())))
+        return Verdict("", details=["Coverage of the patch: no guest lived to give its counters"])
+    return Verdict("", details=describe_patch(Coverage.model_validate_json(file.read_bytes())))
 
 
-def exit_status(verdicts: Sequence[Verdict]) -> int:
-    statuses = {finding.status for verdict in verdicts for finding in verdict.findings}
-    return 1 if 1 in statuses else max(statuses)
+def describe_verdicts(verdicts: Sequence[tuple[str, Verdict]]) -> str:
+    def head(title: str, verdict: Verdict) -> str:
+        return printable(f"{'Patch:':10}{title}\n{'Verdict:':10}{verdict.conclusion}")
 
-
-def describe_verdicts(verdicts: Sequence[Verdict]) -> str:
-    def head(verdict: Verdict) -> str:
-        return printable(f"{'Patch:':10}{verdict.title}\n{'Verdict:':10}{verdict.conclusion}")
-
-    paragraphs = [*map(head, verdicts), "=" * 72] if len(verdicts) > 1 else []
-    for verdict in verdicts:
-        paragraphs.append(head(verdict))
-        paragraphs += ("\n".join(finding.lines) for finding in verdict.findings if finding.lines)
+    paragraphs = [*(head(*each) for each in verdicts), "=" * 72] if len(verdicts) > 1 else []
+    paragraphs += ("\n".join([head(*each), *each[1].details]) for each in verdicts)
     return "\n\n".join(paragraphs) + "\n"
 
 

@@ -2,13 +2,16 @@
 // Guest output reaches the page through textContent only.
 const PAGE_SIZE = 200;
 const FIELDS = [
-  "kernel", "topology", "id", "outcome", "change", "before", "promise", "message", "knownFault",
-  "splat", "repeat", "explain", "console", "pcap", "timeline",
+  "kernel", "topology", "id", "outcome", "change", "before", "promise", "repeat", "explain",
+  "console", "pcap", "timeline",
 ];
 const URGENCY = { fail: 1, error: 2, known: 3, pass: 4, skip: 5 };
 
 const { rows, texts, files } = JSON.parse(document.getElementById("data").textContent);
-const results = rows.map((row) => Object.fromEntries(FIELDS.map((name, i) => [name, texts[row[i]]])));
+const results = rows.map((row) => ({
+  ...Object.fromEntries(FIELDS.map((name, i) => [name, texts[row[i]]])),
+  findings: row.slice(FIELDS.length).map((number) => texts[number]), // Label and text in turn.
+}));
 const urgency = (result) => (result.change === "regressed" ? 0 : URGENCY[result.outcome]);
 results.sort((a, b) => urgency(a) - urgency(b));
 
@@ -38,10 +41,8 @@ function evidence(result) {
   const block = (text) => Object.assign(element("pre", text), { tabIndex: 0 });
   const parts = [
     ["promise", result.promise, plain],
-    ["happened", result.message, block],
-    ["known fault", result.knownFault, plain],
+    ...result.findings.flatMap((label, i) => (i % 2 ? [] : [[label, result.findings[i + 1], block]])),
     ["timeline", result.timeline, block],
-    ["kernel", result.splat, block],
     ["pcap", result.pcap, fileLink],
     ["console", result.console, fileLink],
     ["repeat", result.repeat, block],
@@ -84,7 +85,7 @@ function applyFilters() {
   const { show, kernel, topology, search } = Object.fromEntries(new FormData(filters));
   const words = search.toLowerCase().split(/\s+/).filter(Boolean);
   const hasWords = (result) => {
-    const text = `${result.id} ${result.message} ${result.knownFault}`.toLowerCase();
+    const text = [result.id, ...result.findings.filter((_, i) => i % 2)].join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   };
   matching = results.filter((result) => isShown(result, show)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import signal
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -10,19 +11,19 @@ from pydantic import AfterValidator, Field
 
 from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.model import Version
+from zcbed.report.finding import Finding
 from zcbed.report.model import Result
 from zcbed.resources import data_path
 from zcbed.schema import FirstVersion, KernelRange, OneOrMany, Table, Text, in_range, load_toml
 
-# The statement that failed holds its assertion's message, even if something else went wrong in it.
-_QUOTED_SOURCE = re.compile(r"\nat [^\n]+\.py:\d+: [^\n]*\Z")
+_SEARCH_SECONDS = 1
 
 
 def _checked_symptom(symptom: str) -> str:
     try:
         if re.search(symptom, "") or (re.search(symptom, "q") and re.search(symptom, "Z")):
             raise ValueError("it matches any failure, and must match only its own")
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression: {error}") from None
     return symptom
 
@@ -56,6 +57,19 @@ def _names(pattern: str, test_id: str) -> bool:
     return bool(_expression(pattern).search(test_id))
 
 
+def _search(symptom: str, evidence: str) -> bool:
+    def give_up(*_: object) -> None:
+        raise TimeoutError
+
+    earlier = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _SEARCH_SECONDS)
+    try:
+        return bool(re.search(symptom, evidence))
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, earlier)
+
+
 class KnownFaults:
     def __init__(self, user_files: Iterable[Path]) -> None:
         files = [*sorted(data_path("guest-tests").rglob("known-faults.toml")), *user_files]
@@ -63,13 +77,19 @@ class KnownFaults:
             (file, fault) for file in files for fault in load_toml(file, FaultFile).fault
         ]
 
-    def excuse(self, version: Version, result: Result) -> str | None:
-        """Return the name of the fault whose symptom this failure is."""
+    def excuse(self, version: Version, test_id: str, finding: Finding) -> str | None:
+        """Return the name of the fault whose symptom this finding is."""
         # A crash or warning is excused only by a symptom that is about it.
-        evidence = result.splat or _QUOTED_SOURCE.sub("", result.message)
-        for _, fault in self._faults:
-            if fault.concerns(version, result.id) and re.search(fault.symptom, evidence):
-                return fault.name
+        evidence = finding.report or finding.message
+        for file, fault in self._faults:
+            try:
+                if fault.concerns(version, test_id) and _search(fault.symptom, evidence):
+                    return fault.name
+            except TimeoutError:
+                raise ZcbedError(
+                    f"{file}: fault '{fault.name}': the symptom takes more than "
+                    f"{_SEARCH_SECONDS} s to search for; does it repeat a repetition?"
+                ) from None
         return None
 
     def vanished(self, version: Version, results: Sequence[Result]) -> list[str]:

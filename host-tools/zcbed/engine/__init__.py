@@ -1,0 +1,1 @@
+"""The one way from a plan to results, on any number of guests and machines."""
