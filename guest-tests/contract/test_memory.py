@@ -176,7 +176,7 @@ def test_huge_fragment_survives_every_copy(flow, trial):
 @on("veth", protocol="tcp")
 def test_big_tcp_packet_is_copied_whole(new_flow, trial):
     """A packet too large for MAX_SKB_FRAGS single pages is copied for a local receiver."""
-    trial.keep(trial.path.device.big_tcp(trial.guest, 256 << 10))
+    trial.keep(trial.path.device.big_tcp(256 << 10))
     trial.set_sysctl(trial.path.sender, "net.ipv4.tcp_min_tso_segs", 255)
     flow = new_flow()
     flow.send(1000)  # The window is scaled from the first ACK on.

@@ -24,8 +24,8 @@ BUSY_POLL_MICROSECONDS = 50
 
 _ROUNDS, _TRANSACTIONS, _STREAM_BYTES, _STREAM_MESSAGES = 5, 100, 4 << 20, 2000
 _AF_SMC, _NETLINK_GENERIC = 43, 16
-_GENL_CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 3, 1, 2
-_SMC_ADD_UEID, _SMC_FLUSH_UEID, _SMC_EID = 10, 12, 1
+_GENL_CONTROLLER, _FAMILY_ID, _FAMILY_NAME, _SMC_EID = 16, 1, 2, 1
+_GET_FAMILY, _SMC_ADD_UEID, _SMC_FLUSH_UEID = (bytes([command, 1, 0, 0]) for command in (3, 10, 12))
 _END = "iiqQQQ"
 
 
@@ -133,17 +133,12 @@ class LocalPath:
 def _smc_loopback(guest: Guest) -> Iterator[None]:
     """Off s390, SMC-D needs an enterprise id, which both ends then share."""
     guest.require("SMC", "SMC_LO")
-    with guest.initial_namespace.socket(
-        socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_GENERIC
-    ) as sock:
-        query = bytes([_GET_FAMILY, 1, 0, 0]) + netlink.attribute(
-            _FAMILY_NAME, b"SMC_GEN_NETLINK\0"
-        )
-        answer = netlink.attributes(netlink.request(sock, _GENL_CONTROLLER, query, 0)[4:])
+    with netlink.open_socket(guest.initial_namespace, _NETLINK_GENERIC) as sock:
+        query = {_FAMILY_NAME: b"SMC_GEN_NETLINK\0"}
+        answer = netlink.request(sock, _GENL_CONTROLLER, _GET_FAMILY, query)
         (family,) = struct.unpack("H", answer[_FAMILY_ID])
-        name = netlink.attribute(_SMC_EID, b"ZCBED".ljust(32) + b"\0")
-        netlink.request(sock, family, bytes([_SMC_ADD_UEID, 1, 0, 0]) + name)
+        netlink.request(sock, family, _SMC_ADD_UEID, {_SMC_EID: b"ZCBED".ljust(32) + b"\0"})
         try:
             yield
         finally:
-            netlink.request(sock, family, bytes([_SMC_FLUSH_UEID, 1, 0, 0]))
+            netlink.request(sock, family, _SMC_FLUSH_UEID, {})

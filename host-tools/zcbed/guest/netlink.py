@@ -1,23 +1,42 @@
-"""Just enough netlink for what is too frequent to start a process for."""
+"""Just enough netlink for what is too frequent to start a process for.
+
+A message is a family's fixed header and its attributes. pyroute2 would add a third of a second to
+every run for its import, and has no classes for nfqueue, SMC or the `prio` qdisc.
+"""
 
 import os
 import socket
 import struct
+from collections.abc import Mapping
 
+from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import GuestError
 from zcbed.guest.sockets import Socket
 
-REQUEST, ACK, REPLACE, EXCLUSIVE, CREATE = 0x1, 0x4, 0x100, 0x200, 0x400
-HEADER = struct.Struct("IHHII")
-_NLMSG_ERROR = 2
+Attributes = Mapping[int, bytes]
+ACK, ECHO, REPLACE, CREATE = 0x4, 0x8, 0x100, 0x400
+_REQUEST, _NLMSG_ERROR = 0x1, 2
+_HEADER = struct.Struct("IHHII")
 
 
-def attribute(kind: int, value: bytes) -> bytes:
-    return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+def open_socket(namespace: Namespace, family: int = socket.NETLINK_ROUTE) -> Socket:
+    return namespace.socket(socket.AF_NETLINK, socket.SOCK_RAW, family)
 
 
-def attributes(data: bytes) -> dict[int, bytes]:
-    found = {}
+def pack(attributes: Attributes) -> bytes:
+    return b"".join(
+        struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+        for kind, value in attributes.items()
+    )
+
+
+def message(kind: int, header: bytes, attributes: Attributes, flags: int = 0) -> bytes:
+    body = header + pack(attributes)
+    return _HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags, 0, 0) + body
+
+
+def attributes_of(received: bytes, header_size: int) -> Attributes:
+    found, data = {}, received[_HEADER.size + header_size : _HEADER.unpack_from(received)[0]]
     while len(data) >= 4:
         size, kind = struct.unpack_from("HH", data)
         found[kind & 0x3FFF] = data[4:size]
@@ -25,13 +44,15 @@ def attributes(data: bytes) -> dict[int, bytes]:
     return found
 
 
-def request(sock: Socket, kind: int, body: bytes, flags: int = ACK) -> bytes:
-    """Send one request and return the body of its reply, or raise GuestError."""
-    message = HEADER.pack(HEADER.size + len(body), kind, REQUEST | flags, 0, 0) + body
-    sock.process.post("sendto", sock.fd, message, len(message), socket.MSG_DONTWAIT, None, 0)
-    reply = sock.receive() or sock.next_message()
-    size, reply_kind, *_ = HEADER.unpack_from(reply.data)
-    answer = reply.data[HEADER.size : size]
-    if reply_kind == _NLMSG_ERROR and (error := -struct.unpack_from("i", answer)[0]):
+def request(
+    sock: Socket, kind: int, header: bytes, attributes: Attributes, flags: int = ACK
+) -> Attributes:
+    """Send one request and return the attributes of its reply, or raise GuestError."""
+    sent = message(kind, header, attributes, flags)
+    sock.process.post("sendto", sock.fd, sent, len(sent), socket.MSG_DONTWAIT, None, 0)
+    reply = (sock.receive() or sock.next_message()).data
+    if _HEADER.unpack_from(reply)[1] != _NLMSG_ERROR:
+        return attributes_of(reply, len(header))
+    if error := -struct.unpack_from("i", reply, _HEADER.size)[0]:
         raise GuestError(error, os.strerror(error), f"netlink request {kind}")
-    return answer
+    return {}

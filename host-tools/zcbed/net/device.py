@@ -1,19 +1,18 @@
 """A network device in the guest, through the ioctls that are cheap enough for every test."""
 
 import contextlib
-import socket
 import struct
 from collections.abc import Iterator
 
 from zcbed.errors import MissingFeature
 from zcbed.guest import netlink
 from zcbed.guest.arguments import Pointer, Struct
-from zcbed.guest.guest import Guest
 from zcbed.guest.namespace import Namespace
 
 _SIOCGIFINDEX, _SIOCETHTOOL = 0x8933, 0x8946
 _ETHTOOL_GRINGPARAM, _ETHTOOL_GCHANNELS = 0x10, 0x3C
-_RTM_SETLINK, _IFLA_GSO_MAX_SIZE, _IFLA_GSO_IPV4_MAX_SIZE = 19, 41, 63
+_RTM_NEWLINK, _RTM_DELLINK, _RTM_GETLINK = 16, 17, 18
+_IFLA_GSO_MAX_SIZE, _IFLA_GSO_IPV4_MAX_SIZE = 41, 63
 _GET_OFFLOAD = {"tx": 0x16, "sg": 0x18, "tso": 0x1E, "gso": 0x23, "gro": 0x2B}
 
 
@@ -42,15 +41,25 @@ class Device:
         self.namespace.run("ethtool", "-K", self.name, *words)
 
     @contextlib.contextmanager
-    def big_tcp(self, guest: Guest, size: int) -> Iterator[None]:
+    def big_tcp(self, size: int) -> Iterator[None]:
         """Allow GSO packets above 64 KiB. Debian 12's `ip` cannot ask for that for IPv4."""
-        if guest.kernel.version < (6, 3):
-            raise MissingFeature("BIG TCP for both families needs Linux 6.3")
-        self._set_gso_size(size)
+        limits = (_IFLA_GSO_MAX_SIZE, _IFLA_GSO_IPV4_MAX_SIZE)
+        # A kernel would ignore a limit that it does not know, but it reports all that it does.
+        before = self._request(_RTM_GETLINK, {})
+        if _IFLA_GSO_IPV4_MAX_SIZE not in before:
+            raise MissingFeature("the kernel lacks BIG TCP for IPv4")
+        self.change(dict.fromkeys(limits, struct.pack("I", size)))
         try:
             yield
         finally:
-            self._set_gso_size(65536)
+            self.change({limit: before[limit] for limit in limits})
+
+    def change(self, attributes: netlink.Attributes, flags: int = 0, mask: int = 0) -> None:
+        """Set IFLA_* attributes, and those IFF_* flags that are in the mask."""
+        self._request(_RTM_NEWLINK, attributes, flags, mask)
+
+    def delete(self) -> None:
+        self._request(_RTM_DELLINK, {})
 
     def tx_ring_size(self) -> int:
         return self._ethtool(_ETHTOOL_GRINGPARAM, 8)[7]
@@ -58,12 +67,12 @@ class Device:
     def channels(self) -> int:
         return self._ethtool(_ETHTOOL_GCHANNELS, 8)[7]
 
-    def _set_gso_size(self, size: int) -> None:
-        body = struct.pack("4xi8x", self.index)
-        for limit in (_IFLA_GSO_MAX_SIZE, _IFLA_GSO_IPV4_MAX_SIZE):
-            body += netlink.attribute(limit, struct.pack("I", size))
-        with self.namespace.socket(socket.AF_NETLINK, socket.SOCK_RAW) as sock:
-            netlink.request(sock, _RTM_SETLINK, body)
+    def _request(
+        self, kind: int, attributes: netlink.Attributes, flags: int = 0, mask: int = 0
+    ) -> netlink.Attributes:
+        link = struct.pack("4xiII", self.index, flags, mask)
+        with netlink.open_socket(self.namespace) as sock:
+            return netlink.request(sock, kind, link, attributes)
 
     def _ethtool(self, command: int, words: int) -> tuple[int, ...]:
         answer = Struct(f"I{words * 4}s", command, b"")

@@ -12,7 +12,6 @@ from zcbed.guest.process import GuestError
 from zcbed.net.device import Device
 
 _RTM_NEWQDISC, _RTM_DELQDISC, _RTM_GETQDISC = 36, 37, 38
-_NLM_F_ECHO = 0x8
 _TCA_KIND, _TCA_OPTIONS, _TCA_STATS = 1, 2, 3
 _ROOT, _PRIO = 0xFFFFFFFF, 0x1_0000
 _BUFFER, _RELEASE_ONE, _RELEASE_INDEFINITE = 0, 1, 2
@@ -26,8 +25,8 @@ class Lane(enum.IntEnum):
     BYPASS = 6
 
 
-_BANDS = {Lane.FIRST: 0, Lane.SECOND: 1}
 _BYPASS_BAND = 2
+"""The other two lanes have the `prio` band of their own number."""
 
 
 @contextlib.contextmanager
@@ -45,55 +44,51 @@ class Gate:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._index = device.index
-        self._socket = device.namespace.socket(socket.AF_NETLINK, socket.SOCK_RAW)
-        bands = [_BANDS.get(Lane(p), 0) if p in _BANDS else _BYPASS_BAND for p in range(16)]
+        self._socket = netlink.open_socket(device.namespace)
+        bands = (min(priority, _BYPASS_BAND) for priority in range(16))
         options = struct.pack("i16B", _BYPASS_BAND + 1, *bands)
-        self._change(_PRIO, _ROOT, "prio", options, netlink.CREATE | netlink.REPLACE)
+        self._root = self._header(_PRIO, _ROOT)
+        self._change(self._root, "prio", options, netlink.CREATE | netlink.REPLACE)
         self._plugged: set[Lane] = set()
 
     def plug(self, lane: Lane, action: int) -> None:
-        handle, parent = self._position(lane)
         if lane not in self._plugged:
             self._plugged.add(lane)
-            self._change(handle, parent, "plug", struct.pack("iI", 0, 1 << 30), netlink.CREATE)
+            self._change(self._plug(lane), "plug", struct.pack("iI", 0, 1 << 30), netlink.CREATE)
             self.plug(lane, _RELEASE_INDEFINITE)
-        self._change(handle, parent, "plug", struct.pack("iI", action, 0), 0)
+        self._change(self._plug(lane), "plug", struct.pack("iI", action, 0))
 
     def unplug(self, lane: Lane) -> None:
         """Remove a lane's plug, which drops what it holds."""
         self._plugged.remove(lane)
-        netlink.request(self._socket, _RTM_DELQDISC, self._message(*self._position(lane)))
+        netlink.request(self._socket, _RTM_DELQDISC, self._plug(lane), {})
 
     def queue_length(self, lane: Lane) -> int:
-        message = self._message(*self._position(lane))
-        reply = netlink.request(self._socket, _RTM_GETQDISC, message, _NLM_F_ECHO)
-        statistics = netlink.attributes(reply[len(message) :])[_TCA_STATS]
-        return int(struct.unpack_from("Q7I", statistics)[6])
+        reply = netlink.request(self._socket, _RTM_GETQDISC, self._plug(lane), {}, netlink.ECHO)
+        return int(struct.unpack_from("Q7I", reply[_TCA_STATS])[6])
 
     def steer(self, lane: Lane, marker: bytes) -> None:
         """Send packets that have four bytes of `marker` at offset 100 to a lane."""
         match = f"u32 match u32 0x{(marker * 4)[:4].hex()} 0xffffffff at 100"
-        rule = f"dev {self._device.name} parent 1: protocol all {match} flowid 1:{_BANDS[lane] + 1}"
+        rule = f"dev {self._device.name} parent 1: protocol all {match} flowid 1:{lane + 1}"
         self._device.namespace.configure([f"tc filter add {rule}"])
 
     def remove(self) -> None:
         with self._socket, _unless_device_is_gone():
-            netlink.request(self._socket, _RTM_DELQDISC, self._message(_PRIO, _ROOT))
+            netlink.request(self._socket, _RTM_DELQDISC, self._root, {})
 
-    @staticmethod
-    def _position(lane: Lane) -> tuple[int, int]:
-        return (_BANDS[lane] + 2) << 16, _PRIO + _BANDS[lane] + 1
+    def _plug(self, lane: Lane) -> bytes:
+        return self._header((lane + 2) << 16, _PRIO + lane + 1)
 
-    def _message(self, handle: int, parent: int) -> bytes:
+    def _header(self, handle: int, parent: int) -> bytes:
         return struct.pack("B3xiIII", socket.AF_UNSPEC, self._index, handle, parent, 0)
 
-    def _change(self, handle: int, parent: int, kind: str, options: bytes, flags: int) -> None:
-        body = self._message(handle, parent) + netlink.attribute(_TCA_KIND, kind.encode() + b"\0")
-        body += netlink.attribute(_TCA_OPTIONS, options)
-        netlink.request(self._socket, _RTM_NEWQDISC, body, netlink.ACK | flags)
+    def _change(self, qdisc: bytes, kind: str, options: bytes, flags: int = 0) -> None:
+        settings = {_TCA_KIND: kind.encode() + b"\0", _TCA_OPTIONS: options}
+        netlink.request(self._socket, _RTM_NEWQDISC, qdisc, settings, netlink.ACK | flags)
 
 
-class Hold:
+class Hold(contextlib.AbstractContextManager["Hold"]):
     """Packets stay from its creation until `release`, or the end of its `with` block."""
 
     def __init__(self, gate: Gate, lane: Lane, timeline: list[str]) -> None:
@@ -132,9 +127,6 @@ class Hold:
         self._holding = False
         self._timeline.append("drop the held packets")
         self._gate.unplug(self._lane)
-
-    def __enter__(self) -> "Hold":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

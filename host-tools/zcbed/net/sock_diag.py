@@ -24,6 +24,6 @@ def destroy_socket(guest: Guest, namespace: Namespace, sock: Socket) -> None:
     request = struct.pack(
         "BB2xI2s2s16s16s4xII", family, socket.IPPROTO_TCP, _ANY, *ports, *hosts, _ANY, _ANY
     )
-    with namespace.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as diag:
-        netlink.request(diag, _SOCK_DESTROY, request)
+    with netlink.open_socket(namespace, _NETLINK_SOCK_DIAG) as diag:
+        netlink.request(diag, _SOCK_DESTROY, request, {})
     guest.timeline.append("destroy the socket")

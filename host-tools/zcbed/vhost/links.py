@@ -1,6 +1,5 @@
 """Changes to a device that are too frequent to start `ip` for, or that `ip` needs a file for."""
 
-import socket
 import struct
 
 from zcbed.guest import netlink
@@ -10,7 +9,6 @@ from zcbed.net.device import Device
 
 XDP_DROP, XDP_PASS = 1, 2
 
-_RTM_NEWLINK, _RTM_DELLINK = 16, 17
 _IFF_UP = 1
 _IFLA_ADDRESS, _IFLA_MASTER, _IFLA_XDP, _IFLA_XDP_FD, _NLA_F_NESTED = 1, 10, 43, 1, 0x8000
 _BPF_PROG_LOAD, _BPF_PROG_TYPE_XDP = 5, 6
@@ -25,19 +23,19 @@ def exists(device: Device) -> bool:
 
 
 def set_up(device: Device, up: bool) -> None:
-    _request(device, _RTM_NEWLINK, flags=_IFF_UP * up, changed=_IFF_UP)
+    device.change({}, flags=_IFF_UP if up else 0, mask=_IFF_UP)
 
 
 def enslave(device: Device, master: Device) -> None:
-    _request(device, _RTM_NEWLINK, netlink.attribute(_IFLA_MASTER, struct.pack("I", master.index)))
+    device.change({_IFLA_MASTER: struct.pack("I", master.index)})
 
 
 def set_address(device: Device, address: bytes) -> None:
-    _request(device, _RTM_NEWLINK, netlink.attribute(_IFLA_ADDRESS, address))
+    device.change({_IFLA_ADDRESS: address})
 
 
 def delete(device: Device) -> None:
-    _request(device, _RTM_DELLINK)
+    device.delete()
 
 
 def attach_xdp(device: Device, verdict: int) -> None:
@@ -55,13 +53,5 @@ def detach_xdp(device: Device) -> None:
 
 
 def _set_xdp(device: Device, program: int) -> None:
-    descriptor = netlink.attribute(_IFLA_XDP_FD, struct.pack("i", program))
-    _request(device, _RTM_NEWLINK, netlink.attribute(_IFLA_XDP | _NLA_F_NESTED, descriptor))
-
-
-def _request(
-    device: Device, kind: int, attributes: bytes = b"", flags: int = 0, changed: int = 0
-) -> None:
-    link = struct.pack("BxHiII", socket.AF_UNSPEC, 0, device.index, flags, changed)
-    with device.namespace.socket(socket.AF_NETLINK, socket.SOCK_RAW) as sock:
-        netlink.request(sock, kind, link + attributes)
+    descriptor = netlink.pack({_IFLA_XDP_FD: struct.pack("i", program)})
+    device.change({_IFLA_XDP | _NLA_F_NESTED: descriptor})
