@@ -53,7 +53,7 @@ class ClosedPath:
     @classmethod
     @contextlib.contextmanager
     def built(cls, guest: Guest, name: str) -> Iterator["ClosedPath"]:
-        guest.require("DUMMY", "IPV6", *["XFRM_USER", "INET_ESP"] * (name == "ipsec"))
+        guest.require("DUMMY", "IPV6", *(("XFRM_USER", "INET_ESP") if name == "ipsec" else ()))
         with guest.namespace("bench") as namespace, contextlib.ExitStack() as stack:
             path = cls(guest, namespace, name)
             path._configure()
@@ -120,11 +120,8 @@ class ClosedPath:
         def option(name: int, value: int | bytes) -> None:
             sock.queue_option(socket.IPPROTO_TCP, name, value)
 
-        mss, window = (
-            _ETHERNET_MSS if self._name == "closed" else _JUMBO_MSS,
-            _WINDOW << _WINDOW_SCALE,
-        )
-        option(socket.TCP_MAXSEG, mss)
+        window = _WINDOW << _WINDOW_SCALE
+        option(socket.TCP_MAXSEG, _ETHERNET_MSS if self._name == "closed" else _JUMBO_MSS)
         option(TCP_REPAIR, 1)
         for queue in (_RECEIVE_QUEUE, _SEND_QUEUE):
             option(TCP_REPAIR_QUEUE, queue)

@@ -53,7 +53,7 @@ class Gate:
     def describe(self, *, every_row: bool = True) -> list[str]:
         shown = self.slower if every_row else self.slower[:_ROWS_SHOWN]
         lines = [f"slower: {shift}" for shift in shown]
-        lines += [f"and {len(self.slower) - len(shown)} more"] * (shown != self.slower)
+        lines += [f"and {len(self.slower) - len(shown)} more"] if shown != self.slower else []
         lines += [f"worst: {shift}" for shift in self.shifts[:1] if not self.slower]
         return lines + [f"not measured: {name}" for name in self.missing]
 

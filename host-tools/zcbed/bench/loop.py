@@ -59,19 +59,16 @@ class _Loop:
         buffer = memory.map(2 * case.size)
         buffer.mapping.process.post("fill", buffer.address, ord("z"), len(buffer))
         receives = end.receiver and not (sends and end.blocking)
+        control_type = 0 if case.channel == "errqueue" else TYPES[case.channel]
         self.job = Struct(
             "4P2i6IiI2i3ii6Q2q",
             *(buffer.address, Pointer(self.costs), Pointer(self.notifications), Pointer(end.ack)),
             int(end.sender.socket.fd) if sends else -1,
             int(end.receiver.fd) if end.receiver and receives else -1,
             *(case.size, self.count, _SHAPES[case.method]),
-            MSG_ZEROCOPY * (sends and case.method == "zerocopy"),
-            *(
-                case.interval,
-                end.blocking,
-                0 if case.channel == "errqueue" else TYPES[case.channel],
-            ),
-            *(case.channel == "address", *end.sender.ledger.channel, *counters, *[0] * 9),
+            MSG_ZEROCOPY if sends and case.method == "zerocopy" else 0,
+            *(case.interval, end.blocking, control_type, case.channel == "address"),
+            *(*end.sender.ledger.channel, *counters, *[0] * 9),
         )
 
     def read_results(self, case: Case) -> None:

@@ -37,10 +37,11 @@ class Case(Record):
     @property
     def name(self) -> str:
         parts = [self.path, self.protocol, self.family, self.method, f"{self.size} B"]
-        parts += [f"{self.threads} threads"] * (self.threads > 1)
-        parts += [f"{self.channel} array"] * (self.channel != "errqueue")
-        parts += [self.pattern] * (self.pattern != "stream")
-        return ", ".join(parts + [f"read every {self.interval}"] * (self.interval > 1))
+        parts += [f"{self.threads} threads"] if self.threads > 1 else []
+        parts += [f"{self.channel} array"] if self.channel != "errqueue" else []
+        parts += [self.pattern] if self.pattern != "stream" else []
+        parts += [f"read every {self.interval}"] if self.interval > 1 else []
+        return ", ".join(parts)
 
 
 class Row(Record):

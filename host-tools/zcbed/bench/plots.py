@@ -78,7 +78,7 @@ def _send_size(measurement: Measurement) -> Plots:
             ]
             for cost in ("sender", "system")
         }
-        for index, cost in enumerate(("sender", "system") * (protocol == "tcp")):
+        for index, cost in enumerate(("sender", "system") if protocol == "tcp" else ()):
             series[f"their {cost}, cycles"] = [(s, p[index]) for s, p in papers.SEND_SIZE.items()]
         _lines(axes, protocol.upper(), "bytes in a send", "zerocopy, in % of copy", series)
         axes.axhline(100, color="black", linewidth=0.7)

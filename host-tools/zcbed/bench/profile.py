@@ -49,6 +49,5 @@ class Profiler:
             kind, mode, size, address = struct.unpack_from("IHHQ", records, start)
             start += size
             if kind == _RECORD_SAMPLE and mode & 7 == _KERNEL_MODE:
-                yield self._symbols[bisect.bisect(self._symbols, address, key=lambda s: s[0]) - 1][
-                    1
-                ]
+                following = bisect.bisect(self._symbols, address, key=lambda symbol: symbol[0])
+                yield self._symbols[following - 1][1]

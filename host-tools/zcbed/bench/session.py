@@ -68,7 +68,7 @@ class Session:
             accel="tcg" if self._counting else options.accel,
             boot_arguments=(*_STEADY, _LARGE_SLABS, *options.append),
             cpus=1 if self._counting else min(len(os.sched_getaffinity(0)), THREADS[-1]),
-            qemu_arguments=_COUNTING * self._counting,
+            qemu_arguments=_COUNTING if self._counting else (),
         )
         self._nic = load_topology(NIC)
         self.lab = Lab(kernel, spec, [self._nic])

@@ -45,7 +45,8 @@ def describe_measurement(measurement: Measurement) -> str:
     lines = [headline(measurement)]
     for table in tables(measurement):
         lines += ["", f"{table.title}:", *aligned([table.head, *table.rows])]
-    lines += [""] * bool(measurement.notes) + [f"note: {note}" for note in measurement.notes]
+    if measurement.notes:
+        lines += ["", *(f"note: {note}" for note in measurement.notes)]
     return printable("\n".join(lines))
 
 

@@ -1,12 +1,11 @@
 """A survey as a table."""
 
-import itertools
 import textwrap
 
 from zcbed.explain.model import Send, Survey
-from zcbed.report.text import printable
+from zcbed.report.text import aligned, printable
 
-_HEADINGS = ("", "send", "bytes", "ee_code", "rewrite", "payload copied in")
+_HEADINGS = (" ", "send", "bytes", "ee_code", "rewrite", "payload copied in")
 LEGEND = """\
 rewrite: which bytes the peer got, when the buffer was overwritten with the packet in the qdisc
 !  ee_code says zerocopy, but the payload was copied
@@ -25,12 +24,9 @@ def describe_survey(survey: Survey, *, stacks: bool = False) -> str:
 
 
 def _table(sends: list[Send], stacks: bool) -> list[str]:
-    rows = [_HEADINGS, *map(_cells, sends)]
-    widths = [max(1, *map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
-    for cells, send in zip(rows, [None, *sends], strict=True):
-        padded = itertools.starmap(str.ljust, zip(cells, widths, strict=True))
-        lines.append("  ".join(padded).rstrip())
+    for line, send in zip(aligned([_HEADINGS, *map(_cells, sends)]), [None, *sends], strict=True):
+        lines.append(line)
         if stacks and send and send.first_copy:
             lines += (f"       {frame}" for frame in send.first_copy.stack)
     return lines

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from zcbed.errors import MissingFeature
 from zcbed.explain import causes
@@ -37,13 +37,14 @@ PROBES = (
 )
 
 
-class Tracer:
+class Tracer(contextlib.AbstractContextManager["Tracer"]):
     def __init__(self, guest: Guest, probes: tuple[Probe, ...] = PROBES) -> None:
         """Raise Untraceable unless every probe can be set: a partial trace would mislead."""
         for option in ("KPROBE_EVENTS", "STACKTRACE"):
             if not guest.has(option):
                 raise Untraceable(f"the kernel lacks CONFIG_{option}")
-        guest.require(*["IPV6"] * guest.has("IPV6"))  # A module has probe points once loaded.
+        if guest.has("IPV6"):
+            guest.require("IPV6")  # A module has probe points once loaded.
         self._guest = guest
         guest.agent.submit("mkdirat", AT_FDCWD, _ROOT, 0o755).status()
         if guest.agent.submit("mount", "tracefs", _ROOT, "tracefs", 0, None).status() < 0:
@@ -75,9 +76,6 @@ class Tracer:
 
     def mark(self) -> None:
         self._write("trace_marker", "mark")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if not self._guest.agent.channel.lost:

@@ -24,8 +24,6 @@ from zcbed.machine.splats import find_splat, last_lines
 from zcbed.machine.virtme import corrupts_flags, qemu_command, qemu_version
 from zcbed.resources import cache_dir
 
-ACCELERATORS = ("auto", "kvm", "tcg")
-
 _BOOT_ARGUMENTS = (
     *("loglevel=5", "oops=panic", "printk.time=1", "net.ifnames=0"),
     # Devices that nobody asked for, in every namespace.
@@ -100,10 +98,9 @@ class Boot:
         command = boot_command(self._kernel, spec)
         self._fabric = make_fabric(spec.nics)
         command += [*_hardware(self._kernel, spec), *self._fabric.qemu_arguments()]
+        command += spec.qemu_arguments
         try:
-            self._qemu = Qemu(
-                [*command, *spec.qemu_arguments], self._fabric.qemu_descriptors(), self._console_log
-            )
+            self._qemu = Qemu(command, self._fabric.qemu_descriptors, self._console_log)
         except BaseException:
             self._fabric.close()
             raise

@@ -41,7 +41,7 @@ class TreeEditor:
 @contextmanager
 def editing(store: Store, tree: str) -> Iterator[TreeEditor]:
     with tempfile.TemporaryDirectory(prefix="zcbed-") as scratch:
-        checkout = store.checkout(Path(scratch, "files"), Path(scratch, "index"))
+        checkout = Checkout(store, Path(scratch, "files"), Path(scratch, "index"))
         checkout.files.mkdir()
         checkout.git("read-tree", tree)
         yield TreeEditor(checkout)

@@ -93,10 +93,8 @@ def _open(series: str, state: Path, arch: Architecture, progress: Progress) -> t
 def _parts(archive: Archive, package: Package, arch: Architecture) -> Iterator[Package]:
     """The packages of one kernel release that `package` depends on."""
     for name in package.depends:
-        if name.startswith(_PARTS) and name.removesuffix(arch.debian) not in (
-            "linux-base",
-            *_PARTS,
-        ):
+        is_meta = name.removesuffix(arch.debian) in ("linux-base", *_PARTS)
+        if name.startswith(_PARTS) and not is_meta:
             part = archive.newest(name)
             yield part
             yield from _parts(archive, part, arch)

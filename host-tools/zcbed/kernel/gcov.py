@@ -61,8 +61,8 @@ def keep_notes(src: Path, obj: Path, files: Collection[str], target: Path) -> No
     """Copy what gcov needs beside the guest's counters, before the next build replaces it."""
     target.mkdir()
     for file in map(Path, files):
-        copies = [(src, file)] + [(obj, file.with_suffix(".gcno"))] * _counts(obj, file)
-        for root, path in copies:
+        notes = [(obj, file.with_suffix(".gcno"))] if _counts(obj, file) else []
+        for root, path in [(src, file), *notes]:
             if (root / path).is_file():
                 (target / path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(root / path, target / path)

@@ -69,9 +69,6 @@ class Store:
     borrowed: Path | None = None
     """The object directory of the user's repository, which is only read."""
 
-    def checkout(self, files: Path, index: Path) -> "Checkout":
-        return Checkout(self, files, index)
-
     def read(self, *arguments: str) -> str:
         return git(*arguments, cwd=self.directory, env=self.environment())
 

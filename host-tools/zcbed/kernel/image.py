@@ -4,10 +4,10 @@ import bz2
 import lzma
 import re
 import struct
-import subprocess
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from subprocess import CalledProcessError, run
 from typing import Any
 
 from zcbed.errors import ZcbedError
@@ -22,6 +22,7 @@ _XLF_KERNEL_64 = 1
 _SECTOR = 512
 _ARM64_MAGIC = slice(0x38, 0x3C)
 _GZIP_WINDOW = zlib.MAX_WBITS | 16
+_UNPACKERS = {b"\x02\x21": "lz4", b"\x89L": "lzop"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Image:
 
     def unpacked(self) -> bytes:
         content = self.path.read_bytes()
-        return self._decompress(content[self.payload]) if self.payload else content
+        return decompress(content[self.payload], self.path) if self.payload else content
 
     def embedded_config(self) -> str | None:
         """The text that CONFIG_IKCONFIG=y puts into the kernel."""
@@ -61,40 +62,30 @@ class Image:
         packed = memoryview(vmlinux)[start + len("IKCFG_ST") :]
         return zlib.decompressobj(_GZIP_WINDOW).decompress(packed).decode(errors="replace")
 
-    def _whole(self, decompressor: Any, payload: bytes) -> bytes:
-        content: bytes = decompressor.decompress(payload)
-        if not decompressor.eof:
-            raise ZcbedError(f"{self.path} is truncated or corrupt: its payload ends early")
-        return content
 
-    def _decompress(self, payload: bytes) -> bytes:
-        import zstandard  # Slow to import, and needed once per image.
+def decompress(packed: bytes, origin: Path) -> bytes:
+    """Unpack a kernel or a module, and ignore the size that kbuild appends to the former."""
+    import zstandard  # Slow to import, and needed once per image.
 
-        try:
-            match payload[:2]:
-                case b"\x1f\x8b":
-                    return self._whole(zlib.decompressobj(_GZIP_WINDOW), payload)
-                case b"\xfd7" | b"\x5d\x00":
-                    return self._whole(lzma.LZMADecompressor(), payload)
-                case b"BZ":
-                    return self._whole(bz2.BZ2Decompressor(), payload)
-                case b"\x28\xb5":
-                    return self._whole(zstandard.ZstdDecompressor().decompressobj(), payload)
-                case b"\x02\x21" | b"\x89L":
-                    tool = find_tool("lz4" if payload[0] == 2 else "lzop")
-                    # kbuild appends the uncompressed size, which these tools take for garbage.
-                    return subprocess.run(
-                        [tool, "-dc"], input=payload[:-4], capture_output=True, check=True
-                    ).stdout
-        except (
-            zlib.error,
-            lzma.LZMAError,
-            zstandard.ZstdError,
-            subprocess.CalledProcessError,
-            OSError,
-        ) as error:
-            raise ZcbedError(f"{self.path} is corrupt: {error}") from error
-        raise ZcbedError(f"{self.path} is corrupt: its payload is in no known format")
+    streams: dict[bytes, Any] = {
+        b"\x1f\x8b": zlib.decompressobj(_GZIP_WINDOW),
+        b"\xfd7": lzma.LZMADecompressor(),
+        b"\x5d\x00": lzma.LZMADecompressor(),
+        b"BZ": bz2.BZ2Decompressor(),
+        b"\x28\xb5": zstandard.ZstdDecompressor().decompressobj(),
+    }
+    try:
+        if tool := _UNPACKERS.get(packed[:2]):
+            command: list[Path | str] = [find_tool(tool), "-dc"]
+            return run(command, input=packed[:-4], capture_output=True, check=True).stdout
+        if (stream := streams.get(packed[:2])) is None:
+            raise ZcbedError(f"{origin} is corrupt: its payload is in no known format")
+        content: bytes = stream.decompress(packed)
+    except (zlib.error, lzma.LZMAError, zstandard.ZstdError, CalledProcessError, OSError) as error:
+        raise ZcbedError(f"{origin} is corrupt: {error}") from error
+    if not stream.eof:
+        raise ZcbedError(f"{origin} is truncated or corrupt: its payload ends early")
+    return content
 
 
 def read_image(path: Path) -> Image:

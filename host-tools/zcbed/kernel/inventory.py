@@ -1,5 +1,6 @@
 """What is in the cache, and removing it without harm to a run in progress."""
 
+import contextlib
 import os
 import shutil
 import time
@@ -44,18 +45,16 @@ class Entry:
             kernel = saved_kernel(self.path)
         except ZcbedError:
             return "damaged"
-        checkers = ["KASAN"] * ("KASAN" in (kernel.config or {}))
-        checkers += ["gcov"] * (self.path / "coverage").is_dir()
+        has = {"KASAN": "KASAN" in (kernel.config or {}), "gcov": (self.path / "coverage").is_dir()}
+        checkers = [name for name, present in has.items() if present]
         return ", ".join([kernel.release, *checkers, *(f"+ {title}" for title in kernel.patches)])
 
     def size(self) -> int:
         blocks = 0
         for parent, _, files in os.walk(self.path):
             for file in files:
-                try:
+                with contextlib.suppress(FileNotFoundError):  # A build may be at work here.
                     blocks += os.lstat(os.path.join(parent, file)).st_blocks
-                except FileNotFoundError:
-                    continue  # A build is at work here.
         return blocks * 512
 
     def remove(self) -> bool:
@@ -78,8 +77,6 @@ class Entry:
 
 def entries() -> Iterator[Entry]:
     for path in sorted(cache_dir("").glob("*/*")):
-        try:
+        with contextlib.suppress(FileNotFoundError):  # It may have been renamed since the listing.
             if path.is_dir() and not path.is_symlink():
                 yield Entry(path, path.stat().st_mtime)
-        except FileNotFoundError:
-            continue  # Renamed since the listing.

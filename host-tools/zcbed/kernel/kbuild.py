@@ -33,7 +33,7 @@ _ERRORS = (
 
 def toolchain(arch: Architecture, *, btf: bool = False) -> str:
     """Name the compiler and linker: a kernel built by others is another kernel."""
-    tools = [arch.tool("gcc"), arch.tool("ld"), *["pahole"] * btf]
+    tools = [arch.tool("gcc"), arch.tool("ld"), *(["pahole"] if btf else [])]
     return "\n".join(run_tool([tool, "--version"]).partition("\n")[0] for tool in tools)
 
 
@@ -52,8 +52,9 @@ class Make:
 
     @property
     def variables(self) -> list[str]:
-        compiler = "ccache " * bool(shutil.which("ccache")) + self.arch.tool("gcc")
-        cross = [f"CROSS_COMPILE={self.arch.cross_prefix}"] * bool(self.arch.cross_prefix)
+        gcc, prefix = self.arch.tool("gcc"), self.arch.cross_prefix
+        compiler = f"ccache {gcc}" if shutil.which("ccache") else gcc
+        cross = [f"CROSS_COMPILE={prefix}"] if prefix else []
         return ["O=../obj", f"ARCH={self.arch.kbuild}", f"CC={compiler}", *cross]
 
     def __call__(self, *targets: str) -> None:

@@ -36,7 +36,8 @@ class KernelRequest:
             words += ["--config", fragment]
         if self.profile != "default":
             words += ["--profile", self.profile]
-        words += ["--coverage"] * self.coverage
+        if self.coverage:
+            words.append("--coverage")
         return [*words, "--arch", self.arch] if self.arch else words
 
 

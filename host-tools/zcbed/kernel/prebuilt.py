@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
-from zcbed.kernel.arch import ARCHITECTURES
+from zcbed.kernel.arch import ARCHITECTURES, Architecture
 from zcbed.kernel.image import Image, read_image
 from zcbed.kernel.kconfig import parse_config
 from zcbed.kernel.model import Kernel
@@ -52,7 +52,7 @@ def load_kernel(path: Path) -> Kernel:
     """Describe the kernel whose image is at `path`. Only reads there."""
     image = read_image(path.resolve())
     content = digest(image.path.read_bytes())
-    tree = _build_directory(image)
+    tree = _build_directory(image.path, image.arch)
     if tree:
         modules = built_modules(tree)
         # .config may have been edited since the build; the embedded one cannot have been.
@@ -88,11 +88,9 @@ def built_modules(tree: Path) -> dict[str, Path]:
 
 def newer_source(kernel: Kernel) -> Path | None:
     """A file in the networking code that was edited after a build directory's last make."""
-    tree = str(kernel.image).removesuffix(kernel.architecture.image)
-    if tree == str(kernel.image):
+    if not (tree := _build_directory(kernel.image, kernel.architecture)):
         return None
-    link = Path(tree, "source")
-    source = link.resolve() if link.is_dir() else Path(tree)
+    source = (tree / "source").resolve() if (tree / "source").is_dir() else tree
     built = max(file.stat().st_mtime_ns for file in (kernel.image, *kernel.modules.values()))
     for directory in _NETWORKING:
         for file in (source / directory).rglob("*.[ch]"):
@@ -101,9 +99,8 @@ def newer_source(kernel: Kernel) -> Path | None:
     return None
 
 
-def _build_directory(image: Image) -> Path | None:
-    tree = str(image.path).removesuffix(image.arch.image)
-    return Path(tree) if tree != str(image.path) else None
+def _build_directory(image: Path, arch: Architecture) -> Path | None:
+    return Path(str(image).removesuffix(arch.image)) if image.match(arch.image) else None
 
 
 def _module_directories(image: Image) -> Iterator[Path]:

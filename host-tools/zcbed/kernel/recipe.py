@@ -59,12 +59,12 @@ class Recipe:
 def make_recipe(request: KernelRequest, arch: Architecture, extra: Iterable[Path]) -> Recipe:
     if request.profile not in PROFILES:
         raise unknown_name("profile", request.profile, PROFILES)
-    variants = [LARGE_PAGES] * (request.arch == LARGE_PAGES)
-    variants += [request.profile] * (request.profile != "default")
+    variants = [LARGE_PAGES] if request.arch == LARGE_PAGES else []
+    variants += [request.profile] if request.profile != "default" else []
     shipped = [data_path(f"vm/config/{n}.config") for n in ("base", arch.name, "net", *variants)]
     requested = [*extra, *(Path(fragment).expanduser() for fragment in request.fragments)]
     options = _merge(requested)
-    variants += ["btf"] * (options.get("DEBUG_INFO_BTF") == "y")
+    variants += ["btf"] if options.get("DEBUG_INFO_BTF") == "y" else []
     return Recipe(arch, "-".join([arch.name, *variants]), _merge(shipped), options)
 
 

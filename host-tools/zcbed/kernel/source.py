@@ -9,7 +9,7 @@ from pathlib import Path
 
 from zcbed.errors import ZcbedError
 from zcbed.kernel.debian import debian_source
-from zcbed.kernel.git import GitError, Store, create_store, git, split_paths
+from zcbed.kernel.git import Checkout, GitError, Store, create_store, git, split_paths
 from zcbed.kernel.model import Progress
 from zcbed.kernel.record import FORMAT
 from zcbed.kernel.spec import is_repository
@@ -37,7 +37,7 @@ def debian_tree(series: str, progress: Progress) -> Source:
         files.mkdir()
         run_tool(["tar", "-xf", tarball, "-C", files, "--strip-components=1", "--no-same-owner"])
         create_store(entry)
-        checkout = Store(entry).checkout(files, tarball.with_name("index"))
+        checkout = Checkout(Store(entry), files, tarball.with_name("index"))
         tree = checkout.record(split_paths(checkout.git("ls-files", "-z", "--others")))
         (entry / "tree").write_text(tree)
 
@@ -95,7 +95,7 @@ def _with_changes(directory: Path, store: Store, committed: str) -> str:
     if not changed:
         return committed
     with tempfile.TemporaryDirectory(prefix="zcbed-") as scratch:
-        checkout = store.checkout(directory, Path(scratch, "index"))
+        checkout = Checkout(store, directory, Path(scratch, "index"))
         checkout.git("read-tree", committed)
         return checkout.record(changed)
 
@@ -106,7 +106,7 @@ def _plain_directory(directory: Path, progress: Progress) -> Source:
     # The index remembers each file's times, so that only changed files are read again.
     saved = entry / "index"
     with tempfile.TemporaryDirectory(dir=entry) as scratch:
-        checkout = Store(entry).checkout(directory, Path(scratch, "index"))
+        checkout = Checkout(Store(entry), directory, Path(scratch, "index"))
         if saved.exists():
             shutil.copy2(saved, checkout.index)
         else:

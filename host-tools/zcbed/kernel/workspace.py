@@ -1,14 +1,13 @@
 """A persistent checkout and build directory, which one build at a time moves to its source."""
 
 import fcntl
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
-from zcbed.kernel.git import Store
+from zcbed.kernel.git import Checkout, Store
 from zcbed.kernel.kbuild import Make
 from zcbed.kernel.kconfig import format_options
 from zcbed.kernel.model import Progress
@@ -23,7 +22,7 @@ _CONFIG_INPUTS = ("*Kconfig*", "*configs/tiny*", "Makefile", "scripts/kconfig")
 class Workspace:
     def __init__(self, store: Store, recipe: Recipe, make: Make) -> None:
         self.src, self.obj = make.root / "src", make.root / "obj"
-        self._checkout = store.checkout(self.src, make.root / "index")
+        self._checkout = Checkout(store, self.src, make.root / "index")
         self._recipe, self.make = recipe, make
 
     def build(self, tree: str, toolchain: str) -> None:
@@ -38,10 +37,12 @@ class Workspace:
         self._checkout.git("read-tree", "--reset", "-u", tree, keep_open=(make.lock,))
         self._configure(toolchain)
         make.progress(f"building in {make.root}")
-        modular = self._recipe.options.get("MODULES") == "y"
-        if not modular:
+        image = Path(self._recipe.arch.image).name
+        if self._recipe.options.get("MODULES") == "y":
+            make(image, "modules")
+        else:
             (self.obj / "modules.order").unlink(missing_ok=True)
-        make(Path(self._recipe.arch.image).name, *["modules"] * modular)
+            make(image)
         unfinished.unlink()
 
     def _configure(self, toolchain: str) -> None:
@@ -70,20 +71,16 @@ class Workspace:
         """Remove what a killed build may have left half-written, and make would trust."""
         Path(f"{self._checkout.index}.lock").unlink(missing_ok=True)
         self._checkout.git("clean", "-fdxq")
-        for parent, _, names in os.walk(self.obj):
-            for name in names:
-                # kbuild writes .NAME.cmd once NAME is complete.
-                if not (name.startswith(".") and name.endswith(".cmd")):
-                    continue
-                record, target = Path(parent, name), Path(parent, name[1:-4])
-                recorded = record.stat().st_mtime_ns
-                written = target.stat().st_mtime_ns if target.is_file() else 0
-                if written > max(recorded, since) or (
-                    recorded >= since and not record.read_bytes().endswith(b"\n")
-                ):
-                    record.unlink()
-                    if written:
-                        target.unlink()
+        # kbuild writes .NAME.cmd once NAME is complete.
+        for record in self.obj.rglob(".?*.cmd"):
+            target = record.parent / record.stem[1:]
+            recorded = record.stat().st_mtime_ns
+            written = target.stat().st_mtime_ns if target.is_file() else 0
+            cut_short = recorded >= since and not record.read_bytes().endswith(b"\n")
+            if written > max(recorded, since) or cut_short:
+                record.unlink()
+                if written:
+                    target.unlink()
 
 
 @contextmanager

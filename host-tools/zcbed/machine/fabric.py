@@ -46,6 +46,9 @@ class Fabric(ABC):
     description: str
     driver_feature: str
     pci_driver: str
+    qemu_descriptors: list[int]
+    monitor: int
+    """A descriptor that is readable when `read_frames` has something."""
 
     def __init__(self, models: Sequence[NicModel]) -> None:
         if len(models) >= _SLOTS:
@@ -75,19 +78,12 @@ class Fabric(ABC):
     def _backend(self, nic: Nic) -> str: ...
 
     @abstractmethod
-    def qemu_descriptors(self) -> list[int]: ...
-
-    @abstractmethod
     def plug(self, nic: Nic, connected: bool) -> None:
         """Connect a NIC to the cable. An idle one must not collect frames for later."""
 
     @abstractmethod
     def stall(self, nic: Nic, stalled: bool) -> None:
         """Make the backend refuse frames, so that the device stops taking from its ring."""
-
-    @abstractmethod
-    def monitor(self) -> int:
-        """A descriptor that is readable when `read_frames` has something."""
 
     @abstractmethod
     def read_frames(self) -> list[bytes]: ...
@@ -107,7 +103,8 @@ class TapFabric(Fabric):
     def __init__(self, models: Sequence[NicModel]) -> None:
         super().__init__(models)
         self._descriptors = _make_taps({nic.name: nic.model.queues for nic in self.nics})
-        self._control, self._monitor, _stall, *rest = self._descriptors
+        self._control, self.monitor, _stall, *rest = self._descriptors
+        self.qemu_descriptors = list(rest)
         self._queues = {nic: [rest.pop(0) for _ in range(nic.model.queues)] for nic in self.nics}
 
     def device(self, nic: Nic) -> dict[str, str]:
@@ -118,9 +115,6 @@ class TapFabric(Fabric):
 
     def _backend(self, nic: Nic) -> str:
         return f"tap,id={nic.name}.cable,fds={':'.join(map(str, self._queues[nic]))}"
-
-    def qemu_descriptors(self) -> list[int]:
-        return [queue for queues in self._queues.values() for queue in queues]
 
     def plug(self, nic: Nic, connected: bool) -> None:
         request = struct.pack("16sH22x", nic.name.encode(), connected)
@@ -135,19 +129,15 @@ class TapFabric(Fabric):
                 os.write(queue, bytes(_VNET_HEADER_SIZE) + filler)
         fcntl.ioctl(queues[0], _TUNSETSNDBUF, struct.pack("i", 1 if stalled else 2**31 - 1))
 
-    def monitor(self) -> int:
-        return self._monitor
-
     def read_frames(self) -> list[bytes]:
         frames = []
-        try:
+        with contextlib.suppress(BlockingIOError):
             while True:
-                frames.append(os.read(self._monitor, 65536))
-        except BlockingIOError:
-            return frames
+                frames.append(os.read(self.monitor, 65536))
+        return frames
 
     def inject(self, frame: bytes) -> None:
-        os.write(self._monitor, frame)
+        os.write(self.monitor, frame)
 
     def close(self) -> None:
         while self._descriptors:
@@ -164,7 +154,8 @@ class HubFabric(Fabric):
         super().__init__([NicModel()])
         self.description = f"e1000 on a hub, since no tap could be made ({reason})"
         self._monitor, self._qemu_end = socket.socketpair()
-        self._unread = b""
+        self.monitor, self.qemu_descriptors = self._monitor.fileno(), [self._qemu_end.fileno()]
+        self._unread = bytearray()
 
     def sender(self, model: NicModel) -> Nic:
         if model != NicModel():
@@ -184,31 +175,20 @@ class HubFabric(Fabric):
             *("-netdev", "hubport,id=monitor.port,hubid=0,netdev=monitor"),
         ]
 
-    def qemu_descriptors(self) -> list[int]:
-        return [self._qemu_end.fileno()]
-
     def plug(self, nic: Nic, connected: bool) -> None:
         """There is one sender, so no NIC idles while frames flow."""
 
     def stall(self, nic: Nic, stalled: bool) -> None:
         raise MissingFeature("a device hold needs a tap, and this host gives none")
 
-    def monitor(self) -> int:
-        return self._monitor.fileno()
-
     def read_frames(self) -> list[bytes]:
-        try:
+        with contextlib.suppress(BlockingIOError):
             while data := self._monitor.recv(1 << 20, socket.MSG_DONTWAIT):
                 self._unread += data
-        except BlockingIOError:
-            pass
-        frames, start = [], 0
-        while (end := start + 4 + int.from_bytes(self._unread[start : start + 4])) <= len(
-            self._unread
-        ):
-            frames.append(self._unread[start + 4 : end])
-            start = end
-        self._unread = self._unread[start:]
+        frames = []
+        while (end := 4 + int.from_bytes(self._unread[:4])) <= len(self._unread):
+            frames.append(bytes(self._unread[4:end]))
+            del self._unread[:end]
         return frames
 
     def inject(self, frame: bytes) -> None:

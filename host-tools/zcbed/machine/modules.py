@@ -1,28 +1,17 @@
 """Stage the modules that a guest may need, in the form that loads fastest."""
 
-import gzip
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import zstandard
-
 from zcbed.errors import ZcbedError
+from zcbed.kernel.image import decompress
 from zcbed.kernel.model import Kernel
 from zcbed.machine.features import BOOT_FEATURES, FEATURE_MODULES, INDIRECT_MODULES
 from zcbed.tools import run_tool
 
 # A kernel with no more modules than this was configured for testing: it gets them all.
 _FEW_MODULES = 100
-
-_DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
-    ".ko": bytes,
-    ".gz": gzip.decompress,
-    ".xz": lzma.decompress,
-    ".zst": lambda data: zstandard.ZstdDecompressor().decompressobj().decompress(data),
-}
 
 
 def stage_modules(kernel: Kernel, root: Path) -> None:
@@ -53,8 +42,8 @@ def needed_modules(kernel: Kernel) -> Iterator[tuple[str, bytes]]:
 
 def _read_module(path: Path) -> bytes:
     try:
-        content = _DECOMPRESSORS[path.suffix](path.read_bytes())
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstandard.ZstdError) as error:
+        content = path.read_bytes() if path.suffix == ".ko" else decompress(path.read_bytes(), path)
+    except OSError as error:
         raise ZcbedError(f"cannot read the module {path}: {error}") from error
     if not content.startswith(b"\x7fELF"):
         raise ZcbedError(f"{path} is not a kernel module")

@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
-from zcbed.kernel.arch import Architecture
+from zcbed.kernel.arch import ARM64, Architecture
+from zcbed.kernel.image import read_image
 from zcbed.kernel.model import Kernel
 from zcbed.machine.features import BOOT_FEATURES, BOOT_OPTIONS
-from zcbed.machine.image import unpacked_image
 from zcbed.machine.modules import stage_modules
 from zcbed.machine.userland import guest_programs, stage_programs
 from zcbed.resources import cached, data_path, digest
@@ -16,7 +16,7 @@ from zcbed.tools import run_tool
 AGENT = "/usr/bin/zcbed-agent"
 UNPACKED_IMAGE = "boot/vmlinux"
 
-_RECIPE = ("root", "modules", "features", "image", "userland")
+_RECIPE = ("root", "modules", "features", "userland")
 _DIRECTORIES = (
     *("usr/bin", "usr/lib", "usr/lib64", "boot", "dev", "etc", "host", "mnt", "proc"),
     *("root", "run", "sys", "tmp", "var"),
@@ -49,10 +49,17 @@ def staged_root(kernel: Kernel) -> Path:
         stage_programs(kernel.architecture, root)
         stage_modules(kernel, root)
         shutil.copyfile(kernel.image, root / f"boot/vmlinuz-{kernel.release}")
-        if unpacked := unpacked_image(kernel):
-            (root / UNPACKED_IMAGE).write_bytes(unpacked)
+        if _boots_unpacked(kernel):  # An emulated CPU would take seconds to unpack it.
+            (root / UNPACKED_IMAGE).write_bytes(read_image(kernel.image).unpacked())
 
     return cached("roots", digest(kernel.fingerprint, str(agent), *stamps, *recipe), fill)
+
+
+def _boots_unpacked(kernel: Kernel) -> bool:
+    """Whether QEMU can enter the kernel directly, and the host needs no tool to get at it."""
+    config = kernel.config or {}
+    known = any(f"KERNEL_{name}" in config for name in ("GZIP", "XZ", "ZSTD"))
+    return kernel.architecture is ARM64 or ("PVH" in config and known)
 
 
 def _check_bootable(kernel: Kernel) -> None:

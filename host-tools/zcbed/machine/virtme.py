@@ -65,22 +65,13 @@ def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> l
     stamps = (f"{path} {path.stat().st_mtime_ns}" for path in (qemu, installed, Path(__file__)))
     key = digest(str(root), *stamps)
     entry = cached("boots", key, lambda directory: _ask_virtme(kernel, root, directory))
-    options = dict[str, str]()
-    command = [str(qemu)]
-    for option, value in json.loads((entry / "options.json").read_text()):
-        if option in ("-kernel", "-initrd", "-append"):
-            options[option] = value
-        else:
-            command += [option] if value is None else [option, value]
-
-    unpacked = root / UNPACKED_IMAGE
-    return [
-        *command,
-        *("-kernel", str(unpacked) if unpacked.exists() else options["-kernel"]),
-        *("-initrd", str(entry / "initramfs")),
-        *("-append", _command_line(options["-append"], boot_arguments)),
-        *export_read_only(root, ROOT_TAG),
-    ]
+    command = [str(qemu), *json.loads((entry / "options.json").read_text())]
+    image, initramfs, line = (command.index(name) + 1 for name in ("-kernel", "-initrd", "-append"))
+    if (root / UNPACKED_IMAGE).exists():
+        command[image] = str(root / UNPACKED_IMAGE)
+    command[initramfs] = str(entry / "initramfs")
+    command[line] = _command_line(command[line], boot_arguments)
+    return [*command, *export_read_only(root, ROOT_TAG)]
 
 
 def export_read_only(directory: Path, tag: str) -> list[str]:
@@ -115,15 +106,10 @@ def _ask_virtme(kernel: Kernel, root: Path, directory: Path) -> None:
     if kernel.architecture.cross_prefix:
         output = re.sub(r"exec \S+/virtme-init\b", _FOREIGN_INIT, output)
         output = output.replace("virtio-9p-device", "virtio-9p-pci")
-    options: list[list[str | None]] = []
+    kept: list[str] = []
     for word in shlex.split(output)[1:]:
-        if word.startswith("-"):
-            options.append([word, None])
+        if _SCRIPT_PORT.match(word) and kept[-1] in ("-chardev", "-device"):
+            kept.pop()
         else:
-            options[-1][1] = word
-    kept = [
-        (option, value)
-        for option, value in options
-        if option not in ("-chardev", "-device") or not _SCRIPT_PORT.match(value or "")
-    ]
+            kept.append(word)
     (directory / "options.json").write_text(json.dumps(kept))

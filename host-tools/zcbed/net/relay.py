@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from zcbed.guest.guest import Guest
 from zcbed.guest.namespace import Namespace
+from zcbed.guest.sockets import Descriptor
 from zcbed.net.nfqueue import NetfilterQueue
 
 _TUNSETIFF, _TUNSETOFFLOAD = 0x400454CA, 0x400454D0
@@ -18,14 +19,11 @@ def _tap_file(guest: Guest, namespace: Namespace, name: str) -> Iterator[int]:
     """Make a tap with checksum and TSO offloads, which lasts as long as its file."""
     guest.require("TUN")
     agent = namespace.enter()
-    file = agent.open("/dev/net/tun", os.O_RDWR)
     request = struct.pack("16sH22x", name.encode(), _TAP_WITH_VIRTIO_HEADER)
-    agent.post("ioctl", file, _TUNSETIFF, request)
-    agent.post("ioctl", file, _TUNSETOFFLOAD, _CHECKSUM_AND_TSO)
-    try:
-        yield int(file)
-    finally:
-        agent.post("close", file)
+    with Descriptor(agent, agent.open("/dev/net/tun", os.O_RDWR)) as tap:
+        agent.post("ioctl", tap.fd, _TUNSETIFF, request)
+        agent.post("ioctl", tap.fd, _TUNSETOFFLOAD, _CHECKSUM_AND_TSO)
+        yield int(tap.fd)
 
 
 @contextlib.contextmanager

@@ -105,7 +105,7 @@ class Wire:
 
     def _keep_reading(self) -> None:
         """A hub stops when one of its ports is full."""
-        while self._stop not in select.select([self._fabric.monitor(), self._stop], [], [])[0]:
+        while self._stop not in select.select([self._fabric.monitor, self._stop], [], [])[0]:
             with self._arrival:
                 self._collect()
 
