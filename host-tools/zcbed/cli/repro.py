@@ -8,7 +8,7 @@ from zcbed.errors import KernelFailure, ZcbedError, unknown_name
 from zcbed.guest.process import GuestError
 from zcbed.kernel.resolve import resolve
 from zcbed.net.lab import Lab, checked_machine
-from zcbed.net.topology import FAMILIES, Topology
+from zcbed.net.topology import FAMILIES, Topology, load_topologies
 from zcbed.options import (
     SuiteOptions,
     boot_arguments,
@@ -67,7 +67,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _choose_topology(scenario: Scenario, names: list[str]) -> Topology:
-    choices = scenario.load_topologies()
+    choices = load_topologies(scenario.topologies)
     if len(names) > 1:
         raise ZcbedError("a scenario takes one --topology")
     name = names[0].strip().lower() if names else next(iter(choices))

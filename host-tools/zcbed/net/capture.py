@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Self
 
 from zcbed.guest.command import CommandFailed
@@ -93,10 +93,15 @@ class Tap(Socket):
 
     def frames(self) -> list[bytes]:
         """All that was captured so far."""
-        if self._ring is not None:
-            return list(_ring_frames(self.process.peek(self._ring, _RING_SIZE)))
-        self._frames += (message.data for message in iter(self.receive, None))
-        return list(self._frames)
+        if self._ring is None:
+            self._frames += (message.data for message in iter(self.receive, None))
+            return list(self._frames)
+        ring, frames = self.process.peek(self._ring, _RING_SIZE), []
+        for slot in range(0, _RING_SIZE, _SLOT_SIZE):
+            status, _, size, start = _SLOT_HEADER.unpack_from(ring, slot)
+            if status & _TP_STATUS_USER:
+                frames.append(ring[slot + start :][:size])
+        return frames
 
     def payload(self, source_port: int) -> bytes:
         return captured_payload(self.frames(), source_port)
@@ -117,10 +122,3 @@ def captured_payload(frames: Iterable[bytes], source_port: int) -> bytes:
     layers = (layer for frame in frames for layer in load_scapy()(frame).iterpayloads())
     transport = (layer for layer in layers if layer.name in ("TCP", "UDP"))
     return b"".join(payload_of(layer) for layer in transport if layer.sport == source_port)
-
-
-def _ring_frames(ring: bytes) -> Iterator[bytes]:
-    for slot in range(0, len(ring), _SLOT_SIZE):
-        status, _, size, start = _SLOT_HEADER.unpack_from(ring, slot)
-        if status & _TP_STATUS_USER:
-            yield ring[slot + start :][:size]

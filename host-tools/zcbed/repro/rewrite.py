@@ -15,14 +15,7 @@ from zcbed.zerocopy.abi import MSG_ZEROCOPY, PLAIN
 _OFFSET = 240
 _FORBIDDEN = f"0x{CONTENTS['new'].hex()}"
 _SKIP_NETFILTER = 1
-_RULESET = f"""
-table inet zcbed {{
-    chain output {{
-        type filter hook output priority 0
-        meta mark != {_SKIP_NETFILTER} @th,{_OFFSET * 8},32 {_FORBIDDEN} drop
-    }}
-}}
-"""
+_RULE = f"meta mark != {_SKIP_NETFILTER} @th,{_OFFSET * 8},32 {_FORBIDDEN} drop"
 
 
 def write_while_held(
@@ -47,16 +40,15 @@ def write_while_held(
 @contextlib.contextmanager
 def _payload_rules(path: NetworkPath) -> Iterator[None]:
     """Both rules drop a packet that has the new word at an offset."""
-    path.guest.require("NF_TABLES", "NF_TABLES_INET", "NET_SCH_INGRESS")
-    path.guest.require("NET_CLS_U32", "NET_ACT_GACT")
+    path.guest.require("NF_TABLES_INET", "NET_SCH_INGRESS", "NET_CLS_U32", "NET_ACT_GACT")
     device, match = f"dev {path.device.name}", f"u32 match u32 {_FORBIDDEN} 0xffffffff at {_OFFSET}"
     was_spoiled, path.spoiled = path.spoiled, True
-    path.sender.run("nft", "-f", "-", stdin=_RULESET)
     path.sender.configure(
         [f"tc qdisc add {device} clsact", f"tc filter add {device} egress {match} action drop"]
     )
-    yield
-    path.sender.configure(["nft flush ruleset", f"tc qdisc delete {device} clsact"])
+    with path.firewall(_RULE):
+        yield
+    path.sender.configure([f"tc qdisc delete {device} clsact"])
     path.spoiled = was_spoiled
 
 

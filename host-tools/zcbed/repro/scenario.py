@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from zcbed.net.path import NetworkPath
-from zcbed.net.topology import Family, Topology, load_topology
-from zcbed.net.wire import Frame
+from zcbed.net.topology import Family
+from zcbed.net.wire import write_pcap
 from zcbed.repro.model import CaseResult, Report, Role
 from zcbed.repro.take import Take
 from zcbed.zerocopy.trial import Trial
@@ -32,9 +33,6 @@ class Scenario:
     )
     """What all cases need, such as rules."""
 
-    def load_topologies(self) -> dict[str, Topology]:
-        return {topology.name: topology for topology in map(load_topology, self.topologies)}
-
     def report(self, path: NetworkPath, family: Family, cases: list[CaseResult]) -> Report:
         return Report(
             scenario=self.name,
@@ -47,14 +45,8 @@ class Scenario:
         )
 
 
-class Played(NamedTuple):
-    result: CaseResult
-    wire: list[Frame]
-    capture: bytes
-
-
-def play(case: Case, trial: Trial, family: Family) -> Played:
-    """The scenario's setting must be in place."""
+def play(case: Case, trial: Trial, family: Family, pcaps: Path | None = None) -> CaseResult:
+    """The scenario's setting must be in place. The capture files' names begin with `pcaps`."""
     wire = trial.path.wire
     assert wire
     start = len(wire.frames())
@@ -63,4 +55,10 @@ def play(case: Case, trial: Trial, family: Family) -> Played:
         take = Take(trial, family, cleanup)
         effect = case.play(take)
     result = CaseResult(title=case.title, role=case.role, effect=effect, steps=take.steps)
-    return Played(result, wire.frames()[start:], take.capture)
+    if pcaps:
+        result.pcaps.append(f"{pcaps.name}-wire.pcap")
+        write_pcap(pcaps.with_name(result.pcaps[-1]), wire.frames()[start:])
+    if pcaps and take.capture:
+        result.pcaps.append(f"{pcaps.name}-guest.pcap")
+        pcaps.with_name(result.pcaps[-1]).write_bytes(take.capture)
+    return result

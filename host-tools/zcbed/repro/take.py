@@ -65,11 +65,11 @@ class Take:
         seen = name_content(data, len(flow.sent[0]), flow.copied_head())
         return self.observe(point, seen, data)
 
-    def observe_ee_code(self, flow: Flow, point: str = "ee_code") -> str:
-        """Wait for the completion of the flow's one outstanding send."""
-        completions = flow.completions()
+    def observe_ee_code(self, flow: Flow, point: str = "ee_code", *, wait: bool = True) -> str:
+        """Record the completion of the flow's one outstanding send."""
+        completions = flow.completions() if wait else flow.completed_so_far()
         codes = ("copied" if completion.copied else "zerocopy" for completion in completions)
-        return self.observe(point, " and ".join(codes) or "none")
+        return self.observe(point, " and ".join(codes) or ("none" if wait else "pending"))
 
     def buffer(self, flow: Flow, segments: Segments = "one", name: str = "old") -> Buffer:
         # TCP small queues would keep a third segment out of a hold.

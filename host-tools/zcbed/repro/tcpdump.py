@@ -85,9 +85,7 @@ def _completion_is_late(take: Take, flow: Flow) -> bool:
 
 
 def _observe_id(take: Take, flow: Flow) -> bool:
-    codes = ["copied" if done.copied else "zerocopy" for done in flow.completed_so_far()]
-    take.observe(f"{flow.protocol.upper()} id", " and ".join(codes) or "pending")
-    return not codes
+    return take.observe_ee_code(flow, f"{flow.protocol.upper()} id", wait=False) == "pending"
 
 
 def _suspended_tcpdump(take: Take) -> bool:

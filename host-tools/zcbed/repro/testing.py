@@ -23,7 +23,7 @@ def play_and_expect(
         raise ZcbedError(f"the cases of {name} are {titles}")
     with scenario.setting(path):
         for family in families or path.families:
-            results = [play(case, trial, family).result for case in scenario.cases]
+            results = [play(case, trial, family) for case in scenario.cases]
             for result in results:
                 seen, wanted = result.seen, expected[result.title]
                 for point in {**wanted, **seen}:

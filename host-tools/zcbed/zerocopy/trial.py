@@ -10,7 +10,7 @@ from zcbed.errors import ZcbedError
 from zcbed.guest.checks import Checks
 from zcbed.guest.guest import LOCKED_MEMORY_LIMIT, Guest
 from zcbed.guest.namespace import Namespace
-from zcbed.guest.process import Process, Worker
+from zcbed.guest.process import Worker
 from zcbed.guest.sockets import Socket
 from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Family, Protocol
@@ -60,19 +60,9 @@ class Trial:
             raise ZcbedError("this test has no path: it must ask for the `path` or `flow` fixture")
         return self._path
 
-    def flow(
-        self,
-        protocol: Protocol,
-        family: Family,
-        *,
-        opt_in: bool = True,
-        connect: bool = True,
-        process: Process | None = None,
-    ) -> Flow:
-        options = {"opt_in": opt_in, "connect": connect}
-        return self.audited(
-            Flow(self.path, self.memory, protocol, family, process=process, **options)
-        )
+    def flow(self, protocol: Protocol, family: Family, **options: Any) -> Flow:
+        """With the options of `Flow`."""
+        return self.audited(Flow(self.path, self.memory, protocol, family, **options))
 
     def scripted(self, family: Family, **options: Any) -> ScriptedFlow:
         """A TCP connection to a peer that the test plays, with the options of `ScriptedFlow`."""
