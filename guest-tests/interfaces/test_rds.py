@@ -5,14 +5,21 @@ import socket
 
 import pytest
 
-from zcbed.guest.arguments import Out, Pointer, Struct
-from zcbed.guest.sockets import MSGHDR, Message, parse_control
-from zcbed.interfaces.rds import MAX_COOKIES, RdsFlow, cookie_message
-from zcbed.testing import MSG_ZEROCOPY, PLAIN
-from zcbed.zerocopy.abi import SO_ZEROCOPY
-from zcbed.zerocopy.memlock import locked_pages, pages_charged_for
+from zcbed.testing import (
+    PLAIN,
+    Out,
+    Pointer,
+    Struct,
+    abi,
+    parse_control,
+)
+from zcbed.testing.interfaces import (
+    RdsFlow,
+    pages_charged_for,
+)
 
 COOKIE = 0xC00C1E00
+MAX_COOKIES = 8
 
 
 @pytest.fixture
@@ -59,7 +66,7 @@ def test_rds_batches_unread_cookies(trial, rds):
         rds.send(cookie, trial.memory.buffer(10))
     for _ in cookies:
         rds.received()
-    assert rds.ledger.read(rds.socket.receive()) == cookies[:MAX_COOKIES]
+    assert rds.ledger.read(rds.socket.receive().control) == cookies[:MAX_COOKIES]
     assert rds.cookies() == cookies[MAX_COOKIES:]
 
 
@@ -67,42 +74,43 @@ def test_rds_cookie_waits_for_a_read_that_can_take_it(trial, rds):
     """A cookie survives a recvmsg without room for it, or without the option."""
 
     def read(control, size):
-        header = Struct(MSGHDR, 0, 0, 0, 0, Pointer(control), size, 0)
+        header = Struct(abi.MSGHDR, 0, 0, 0, 0, Pointer(control), size, 0)
         return trial.guest.agent.submit("recvmsg", rds.socket.fd, header, socket.MSG_DONTWAIT)
 
     rds.send(COOKIE, trial.memory.buffer(1000))
     rds.received()
     room, unmapped = socket.CMSG_SPACE(4 + 4 * MAX_COOKIES), 4096
     reads = [read(None, room), read(Out(room), room - 1), read(unmapped, room)]
-    rds.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 0)
+    rds.socket.queue_option(socket.SOL_SOCKET, abi.SO_ZEROCOPY, 0)
     reads.append(read(Out(room), room))
-    rds.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    rds.socket.queue_option(socket.SOL_SOCKET, abi.SO_ZEROCOPY, 1)
     assert [call.outcome() for call in reads] == ["EAGAIN"] * 4
     assert read(control := Out(room), room).result() == 0
-    assert rds.ledger.read(Message(b"", parse_control(control.data), 0)) == [COOKIE]
+    assert rds.ledger.read(parse_control(control.data)) == [COOKIE]
 
 
 def test_rds_cookie_rides_on_incoming_data(trial, rds):
     """A cookie comes with the next message that the sender reads."""
     rds.send(COOKIE, trial.memory.buffer(1000))
     rds.received()
-    message = rds.answer(b"answer")
-    assert (message.data, rds.ledger.read(message)) == (b"answer", [COOKIE])
+    rds.receiver.send(b"answer", 0, rds.address)
+    message = rds.socket.next_message()
+    assert (message.data, rds.ledger.read(message.control)) == (b"answer", [COOKIE])
 
 
 def test_rds_failed_send_returns_no_cookie(trial, rds):
     """Option, flag, data and a whole cookie go together, and a failure leaves nothing behind."""
-    buffer, cookie = trial.memory.buffer(2 * trial.guest.page_size), cookie_message(COOKIE)
+    buffer = trial.memory.buffer(2 * trial.guest.page_size)
     sends = [
-        rds.queue_send([buffer], [], MSG_ZEROCOPY),
-        rds.queue_send([buffer], [cookie], PLAIN),
-        rds.queue_send([], [cookie], MSG_ZEROCOPY),
-        rds.queue_send([buffer], [cookie._replace(data=b"123")], MSG_ZEROCOPY),
-        rds.queue_send([buffer.overrun(1)], [cookie], MSG_ZEROCOPY),
+        rds.queue_send([buffer], None),
+        rds.queue_send([buffer], COOKIE, PLAIN),
+        rds.queue_send([], COOKIE),
+        rds.queue_send([buffer], b"123"),
+        rds.queue_send([buffer.overrun(1)], COOKIE),
     ]
-    rds.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 0)
-    sends.append(rds.queue_send([buffer], [cookie], MSG_ZEROCOPY))
-    rds.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
+    rds.socket.queue_option(socket.SOL_SOCKET, abi.SO_ZEROCOPY, 0)
+    sends.append(rds.queue_send([buffer], COOKIE))
+    rds.socket.queue_option(socket.SOL_SOCKET, abi.SO_ZEROCOPY, 1)
     assert [send.outcome() for send in sends] == ["EINVAL"] * 4 + ["EFAULT", "EINVAL"]
     assert (rds.read_batches(), rds.receiver.receive()) == ([], None)
 
@@ -112,12 +120,12 @@ def test_rds_charges_locked_memory_until_the_completion(trial, rds, guest):
     buffer = trial.memory.buffer(3 * guest.page_size)
     pages = pages_charged_for(guest, len(buffer))
     guest.limit_locked_memory((pages - 1) * guest.page_size)
-    assert rds.queue_send([buffer], [cookie_message(1)], MSG_ZEROCOPY).outcome() == "ENOMEM"
+    assert rds.queue_send([buffer], 1).outcome() == "ENOMEM"
     guest.limit_locked_memory(pages * guest.page_size)
     rds.send(COOKIE, buffer)
-    assert locked_pages(guest, guess=pages) == pages
+    trial.expect_locked(pages)
     assert rds.received() == buffer.data
-    guest.patience.until(lambda: not locked_pages(guest), "locked memory stays charged")
+    trial.expect_locked(0)
 
 
 def test_rds_cookie_returns_when_the_receiver_closes(trial, rds):
@@ -133,7 +141,7 @@ def test_rds_data_outlives_its_sender(trial, rds):
     rds.received()
     buffer = trial.memory.buffer(1000)
     rds.send(COOKIE + 1, buffer)
-    rds.wait_for_delivery()
+    rds.guest.patience.until(lambda: rds.receiver.poll(select.POLLIN), "RDS did not deliver")
     rds.socket.close()
     buffer.unmap()
     assert rds.received() == buffer.data

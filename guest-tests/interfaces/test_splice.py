@@ -2,10 +2,17 @@
 
 import functools
 
-from zcbed.interfaces.splice import SPLICE_F_GIFT, sendfile, vmsplice
-from zcbed.net.capture import Tap
-from zcbed.testing import ids, on
+from zcbed.testing import (
+    Tap,
+    ids,
+    on,
+)
+from zcbed.testing.interfaces import (
+    sendfile,
+    vmsplice,
+)
 
+SPLICE_F_GIFT = 0x8
 SPLICES = (sendfile, vmsplice, functools.partial(vmsplice, flags=SPLICE_F_GIFT))
 
 

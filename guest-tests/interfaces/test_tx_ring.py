@@ -4,15 +4,27 @@ import errno
 
 import pytest
 
-from zcbed.interfaces.tx_ring import ETHERTYPE, SLOTS, TxRing
-from zcbed.net.capture import Tap
-from zcbed.net.device import Device
-from zcbed.testing import Lane, on
+from zcbed.testing import (
+    Device,
+    Lane,
+    Tap,
+    on,
+)
+from zcbed.testing.interfaces import (
+    TxRing,
+)
 
 
 @pytest.fixture
 def tx_ring(trial, path):
     return TxRing(trial)
+
+
+def captured(capture, sent):
+    """The next frame in a packet socket that has the Ethernet header of `sent`."""
+    while not (frame := capture.next_message().data).startswith(sent[:14]):
+        pass
+    return frame
 
 
 @on("virtio")
@@ -30,9 +42,9 @@ def test_tx_ring_slot_is_shared_until_it_is_available(path, tx_ring):
 def test_tx_ring_slots_can_be_reused(tx_ring):
     """A slot that is refilled as soon as it is available has already left."""
     frames = []
-    for count in range(3 * SLOTS):
-        tx_ring.wait_until_available(count % SLOTS)
-        frames.append(tx_ring.send(count % SLOTS))
+    for count in range(3 * TxRing.SLOTS):
+        tx_ring.wait_until_available(count % TxRing.SLOTS)
+        frames.append(tx_ring.send(count % TxRing.SLOTS))
     assert tx_ring.on_wire(len(frames)) == frames
 
 
@@ -54,10 +66,10 @@ def test_tx_ring_blocking_send_waits_for_its_frames(path, tx_ring):
     """A blocking send returns once all its slots are available."""
     with path.held():
         frames = [tx_ring.request(slot) for slot in range(2)]
-        flush = tx_ring.start_blocking_flush()
+        flush = path.guest.agent.start("sendto", *tx_ring.flush_arguments(0))
         assert flush.blocks()
     assert flush.finish() == sum(map(len, frames))
-    assert tx_ring.statuses() == ["available"] * SLOTS
+    assert tx_ring.statuses() == ["available"] * TxRing.SLOTS
 
 
 @on("virtio")
@@ -83,20 +95,20 @@ def test_tx_ring_frame_outlives_the_socket(path, tx_ring):
 def test_tx_ring_write_to_an_available_slot_reaches_no_reader(guest, path, tx_ring):
     """Once a slot is available, no local capture of its frame still points into it."""
     far_end = Device(path.peer, path.device.name)
-    with Tap(guest, path.device) as tap, Tap(guest, far_end, ETHERTYPE) as far:
+    with Tap(guest, path.device) as tap, Tap(guest, far_end, TxRing.ETHERTYPE) as far:
         frame = tx_ring.send(0)
         tx_ring.wait_until_available(0)
         tx_ring.write(0)
-        seen = [tx_ring.captured_by(capture) for capture in (tap, far)]
+        seen = [captured(capture, frame) for capture in (tap, far)]
     assert seen == [frame] * 2, "a write to an available slot reached a reader"
 
 
 @on("veth", "loopback")
 def test_tx_ring_slot_is_not_available_while_a_receiver_shares_it(guest, path, tx_ring):
     """A frame that waits unread in a local socket was either copied, or still has its slot."""
-    with Tap(guest, Device(path.peer, path.device.name), ETHERTYPE) as receiver:
+    with Tap(guest, Device(path.peer, path.device.name), TxRing.ETHERTYPE) as receiver:
         frame = tx_ring.send(0)
         if tx_ring.status_so_far(0) == "available":
             tx_ring.write(0)
-        seen = tx_ring.captured_by(receiver)
+        seen = captured(receiver, frame)
     assert seen == frame, "a write to an available slot reached a reader"

@@ -5,14 +5,21 @@ import struct
 
 import pytest
 
-from zcbed.guest.sockets import inet_address
-from zcbed.interfaces.congestion import no_room
-from zcbed.interfaces.mixing import corked
-from zcbed.interfaces.uring import IOSQE_ASYNC, OPERATIONS, POLL_FIRST, Ring
-from zcbed.interfaces.uring_queues import DEFER_TASKRUN
-from zcbed.net.capture import Tap
-from zcbed.testing import PLAIN, Lane, ids, on
-from zcbed.zerocopy.abi import TCP_FASTOPEN_NO_COOKIE, TCP_MD5SIG
+from zcbed.testing import (
+    PLAIN,
+    Lane,
+    Tap,
+    abi,
+    ids,
+    inet_address,
+    on,
+)
+from zcbed.testing.interfaces import (
+    OPERATIONS,
+    Ring,
+    congested,
+    corked,
+)
 
 PATHS = (
     *("loopback", "veth-gro", "tun", "macvtap", "nfqueue", "mirred", "vxlan", "fragments"),
@@ -22,269 +29,269 @@ PATHS = (
 SO_BINDTOIFINDEX, NO_DEVICE = 62, 1 << 30
 
 
-def check_usage_reports(flow, ring, operations):
+def check_usage_reports(flow, uring, operations):
     for segments in ("one", "many"):
         expected = flow.expected(segments)
         for operation in operations:
             buffer = flow.shaped_buffer(segments, count=4, offset=4000)
-            request = ring.send(flow, buffer, operation)
+            request = uring.send(flow, buffer, operation)
             if expected.result == "refused":
                 assert request.result == "EIO", expected.reason
                 continue
             assert flow.received() == buffer.data
             flow.path.nudge()
-            ring.finish(request)
+            uring.finish(request)
             assert (request.result, request.copied) == (len(buffer), expected.copied), request
 
 
 @on("virtio", "loopback", "virtio-no-sg", family="ipv6")
-def test_uring_usage_report_follows_the_path(flow, ring):
+def test_uring_usage_report_follows_the_path(flow, uring):
     """REPORT_USAGE says zerocopy or copied as ee_code would, and the data arrives intact."""
-    check_usage_reports(flow, ring, OPERATIONS)
+    check_usage_reports(flow, uring, OPERATIONS)
 
 
 @on(*PATHS, family="ipv4")
-def test_registered_pages_cross_the_path(flow, ring):
+def test_registered_pages_cross_the_path(flow, uring):
     """Registered pages, which a packet holds no reference to, survive each kind of handling."""
-    check_usage_reports(flow, ring, ["fixed"])
+    check_usage_reports(flow, uring, ["fixed"])
 
 
 @on("virtio")
-def test_uring_shares_pages_until_the_notification(flow, ring):
+def test_uring_shares_pages_until_the_notification(flow, uring):
     """The result comes at once, the notification after the release; a write between is sent."""
     for operation in OPERATIONS:
         buffer = flow.shaped_buffer("many", count=3, offset=100)
         with flow.path.held():
-            request = ring.send(flow, buffer, operation)
+            request = uring.send(flow, buffer, operation)
             assert request.result == len(buffer)
-            assert request not in ring.notified_so_far()
+            assert request not in uring.notified_so_far()
             new = buffer.rewrite()
         assert flow.received() == new
-        assert not ring.finish(request)[0].copied
+        assert not uring.finish(request)[0].copied
 
 
 @on("virtio-no-sg", "virtio-no-csum", protocol="udp")
-def test_uring_notifies_a_copy_made_in_the_send_at_once(flow, ring):
+def test_uring_notifies_a_copy_made_in_the_send_at_once(flow, uring):
     """Unlike MSG_ZEROCOPY, a datagram that was copied in the send is notified while it is held."""
     with flow.path.held():
-        requests = [ring.prepare(flow, 1000, operation) for operation in OPERATIONS]
-        assert all(request.copied for request in ring.finish(*requests))
+        requests = [uring.prepare(flow, 1000, operation) for operation in OPERATIONS]
+        assert all(request.copied for request in uring.finish(*requests))
     assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio-no-sg", protocol="tcp", family="ipv4")
-def test_uring_notifies_a_copy_made_by_tcp_at_once(new_flow, ring):
+def test_uring_notifies_a_copy_made_by_tcp_at_once(new_flow, uring):
     """With TCP-MD5 on a device without scatter-gather, TCP copies in the send, and says so."""
     flow = new_flow(connect=False)
     flow.guest.require("TCP_MD5SIG")
     path = flow.path
     for sock, other in ((flow.socket, path.peer_station), (flow.listener, path.sender_station)):
         key = struct.pack("128s2xH4x80s", inet_address(other.ipv4, 0), 4, b"test")
-        sock.set_option(socket.IPPROTO_TCP, TCP_MD5SIG, key)
+        sock.set_option(socket.IPPROTO_TCP, abi.TCP_MD5SIG, key)
     flow.connect()
     with path.held():
-        assert all(request.copied for request in ring.finish(*ring.send_in_each_way(flow, 1000)))
+        assert all(request.copied for request in uring.finish(*uring.send_in_each_way(flow, 1000)))
     assert flow.received() == b"".join(flow.sent)
     flow.close()  # The key is charged as option memory.
 
 
 @on("virtio", protocol="tcp", family="ipv4")
-def test_uring_opens_a_connection_with_data(new_flow, ring):
+def test_uring_opens_a_connection_with_data(new_flow, uring):
     """A Fast Open send is notified once, and not while its SYN is held."""
     flow = new_flow(connect=False)
-    flow.socket.queue_option(socket.IPPROTO_TCP, TCP_FASTOPEN_NO_COOKIE, 1)
+    flow.socket.queue_option(socket.IPPROTO_TCP, abi.TCP_FASTOPEN_NO_COOKIE, 1)
     with flow.path.held():
-        request = ring.send(flow, 100, "send", socket.MSG_FASTOPEN, address=flow.peer_address)
-        assert (request.result, ring.notified_so_far()) == (100, [])
+        request = uring.send(flow, 100, "send", socket.MSG_FASTOPEN, address=flow.peer_address)
+        assert (request.result, uring.notified_so_far()) == (100, [])
     flow.accept()
     assert [flow.received()] == flow.sent
 
 
 @on("virtio", family="ipv4")
-def test_uring_reports_usage_only_on_request_and_only_its_own(flow, ring):
+def test_uring_reports_usage_only_on_request_and_only_its_own(flow, uring):
     """Each report is about its own send, and without REPORT_USAGE a copy leaves res at 0."""
-    assert not ring.finish(ring.send(flow, 1000))[0].copied
+    assert not uring.finish(uring.send(flow, 1000))[0].copied
     with Tap(flow.guest, flow.path.device) as tap:
         tap.reject_everything()
         for operation in OPERATIONS:
-            assert ring.finish(ring.send(flow, 1000, operation))[0].copied
-            assert not ring.finish(ring.send(flow, 1000, operation, ioprio=0))[0].copied
+            assert uring.finish(uring.send(flow, 1000, operation))[0].copied
+            assert not uring.finish(uring.send(flow, 1000, operation, ioprio=0))[0].copied
     for operation in OPERATIONS:
-        assert not ring.finish(ring.send(flow, 1000, operation))[0].copied
+        assert not uring.finish(uring.send(flow, 1000, operation))[0].copied
     assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio", family="ipv6")
-def test_uring_is_independent_of_so_zerocopy(new_flow, ring):
+def test_uring_is_independent_of_so_zerocopy(new_flow, uring):
     """A ring needs no SO_ZEROCOPY, and with it uses no id and leaves the error queue empty."""
     flow = new_flow(opt_in=False)
     for opt_in in (False, True):
         flow.opt_in(opt_in)
         for operation in OPERATIONS:
-            assert not ring.finish(ring.send(flow, 1000, operation))[0].copied
+            assert not uring.finish(uring.send(flow, 1000, operation))[0].copied
     assert flow.completed_so_far() == []
     flow.send(1000)
     assert ids(flow.completions()) == [0]
 
 
 @on("virtio", family="ipv4")
-def test_uring_notifies_an_empty_send(flow, ring):
+def test_uring_notifies_an_empty_send(flow, uring):
     """An empty send, which uses no id under MSG_ZEROCOPY, is notified like any other."""
-    requests = ring.finish(ring.prepare(flow, 0), ring.prepare(flow, 0, "sendmsg"))
+    requests = uring.finish(uring.prepare(flow, 0), uring.prepare(flow, 0, "sendmsg"))
     assert [(request.result, request.notified) for request in requests] == [(0, True)] * 2
 
 
 @on("virtio", protocol="udp")
-def test_uring_sends_to_an_address(new_flow, ring):
+def test_uring_sends_to_an_address(new_flow, uring):
     """An unconnected socket sends to the request's address, also when the request is deferred."""
     flow = new_flow(connect=False)
     for operation in OPERATIONS:
-        for deferral in ({}, {"flags": IOSQE_ASYNC}, {"ioprio": POLL_FIRST}):
-            request = ring.send(flow, 1000, operation, address=flow.peer_address, **deferral)
-            assert ring.results(request) == [1000]
+        for deferral in ({}, {"flags": Ring.ASYNC}, {"ioprio": Ring.POLL_FIRST}):
+            request = uring.send(flow, 1000, operation, address=flow.peer_address, **deferral)
+            assert uring.results(request) == [1000]
     assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio", protocol="udp", family="ipv4")
-def test_uring_notifications_overtake_a_held_one(flow, ring):
+def test_uring_notifications_overtake_a_held_one(flow, uring):
     """Notifications come as packets are freed, and user_data tells which is which."""
     with flow.path.held():
-        held = ring.send_in_each_way(flow, 1000)
+        held = uring.send_in_each_way(flow, 1000)
         flow.use_lane(Lane.BYPASS)
-        passed = ring.finish(*ring.send_in_each_way(flow, 1000))
-        assert set(ring.notified_so_far()) == set(passed)
-    ring.finish()
-    assert set(ring.ledger.notified[3:]) == set(held)
+        passed = uring.finish(*uring.send_in_each_way(flow, 1000))
+        assert set(uring.notified_so_far()) == set(passed)
+    uring.finish()
+    assert set(uring.ledger.notified[3:]) == set(held)
 
 
 @on("virtio", family="ipv4")
-def test_uring_worker_thread_sends_without_copying(flow, ring):
+def test_uring_worker_thread_sends_without_copying(flow, uring):
     """A send that io-wq makes is notified once, after its result and after the release."""
     buffers = [flow.buffer(1000) for _ in OPERATIONS]
     with flow.path.held():
         for buffer, operation in zip(buffers, OPERATIONS, strict=True):
-            assert ring.results(ring.send(flow, buffer, operation, flags=IOSQE_ASYNC)) == [1000]
-        assert ring.notified_so_far() == []
+            assert uring.results(uring.send(flow, buffer, operation, flags=Ring.ASYNC)) == [1000]
+        assert uring.notified_so_far() == []
         new = b"".join(buffer.rewrite() for buffer in buffers)
     assert flow.received() == new
 
 
 @on("virtio", protocol="udp", family="ipv4")
-def test_uring_notifies_a_dropped_datagram(flow, ring):
+def test_uring_notifies_a_dropped_datagram(flow, uring):
     """A datagram that is dropped on its way out gives its buffer back."""
     with flow.path.held() as hold:
-        ring.results(*(ring.prepare(flow, 1000, operation) for operation in OPERATIONS))
+        uring.results(*(uring.prepare(flow, 1000, operation) for operation in OPERATIONS))
         hold.drop()
-    assert [request.notified for request in ring.finish()] == [True] * 3
+    assert [request.notified for request in uring.finish()] == [True] * 3
     assert flow.received_so_far() == b""
 
 
 @on("virtio", protocol="tcp", family="ipv4")
 @pytest.mark.parametrize("operation", ["send", "fixed"])
-def test_uring_keeps_the_pages_for_a_retransmission(flow, ring, operation):
+def test_uring_keeps_the_pages_for_a_retransmission(flow, uring, operation):
     """A lost segment is not notified, and its retransmission reads the buffer again."""
     buffer = flow.buffer(1000)
     with flow.path.held() as hold:
-        ring.send(flow, buffer, operation)
+        uring.send(flow, buffer, operation)
         hold.drop()
-    assert ring.notified_so_far() == []
+    assert uring.notified_so_far() == []
     new = buffer.rewrite()
     flow.send_each([1000] * 4, PLAIN | socket.MSG_EOR)
     assert flow.received() == new + b"".join(flow.sent[1:])
 
 
 @on("virtio", protocol="tcp", family="ipv4")
-def test_uring_waits_for_both_halves_of_a_split_packet(flow, ring, operation):
+def test_uring_waits_for_both_halves_of_a_split_packet(flow, uring, operation):
     """When TCP splits a packet, the notification waits for the part that stays behind."""
     sent_now = 3 * flow.segment_size()
     buffer = flow.buffer(sent_now + 500, offset=100)
     with corked(flow):
-        ring.send(flow, buffer, operation)
+        uring.send(flow, buffer, operation)
         assert flow.received(sent_now) == buffer.data[:sent_now]
-        assert ring.notified_so_far() == []
+        assert uring.notified_so_far() == []
         new = buffer[sent_now:].rewrite()
     assert flow.received() == new
 
 
 @on("virtio", protocol="tcp", family="ipv6")
-def test_uring_notifies_every_send_that_shares_a_packet(flow, ring, operation):
+def test_uring_notifies_every_send_that_shares_a_packet(flow, uring, operation):
     """Corked sends, more than one packet has fragments for, are each notified after it left."""
     parts = flow.memory.scattered(flow.guest.max_skb_frags + 3, 30)
     with flow.path.held():
         with corked(flow):
-            requests = [ring.prepare(flow, part, operation) for part in parts]
-            assert ring.results(*requests) == [30] * len(parts)
-        assert ring.notified_so_far() == []
-    ring.finish()
+            requests = [uring.prepare(flow, part, operation) for part in parts]
+            assert uring.results(*requests) == [30] * len(parts)
+        assert uring.notified_so_far() == []
+    uring.finish()
     assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio", protocol="tcp", family="ipv4")
-def test_uring_waits_for_a_send_that_outlasts_a_shared_packet(flow, ring):
+def test_uring_waits_for_a_send_that_outlasts_a_shared_packet(flow, uring):
     """A send that starts in another's packet and ends in its own is notified after both."""
     parts = flow.memory.scattered(flow.guest.max_skb_frags + 3, 20)
     with corked(flow):
-        ring.send(flow, 100)
-        second = ring.send(flow, parts, "sendmsg")
+        uring.send(flow, 100)
+        second = uring.send(flow, parts, "sendmsg")
         assert flow.received(100) == flow.sent[0]
-        assert second not in ring.notified_so_far()
+        assert second not in uring.notified_so_far()
         new = parts[-1].rewrite()
     assert flow.received() == flow.sent[1][:-20] + new
 
 
-def test_uring_reports_zerocopy_for_an_appended_send(trial, guest, ring):
+def test_uring_reports_zerocopy_for_an_appended_send(trial, guest, uring):
     """A send whose pages joined another's packet, and were never copied, is not reported so."""
     sock = trial.keep(guest.initial_namespace.socket(kind=socket.SOCK_STREAM))
     itself = inet_address("127.0.0.1", 9)
     sock.queue_bind(itself)
     sock.queue_connect(itself)
     sock.set_option(socket.SOL_SOCKET, SO_BINDTOIFINDEX, NO_DEVICE)  # Nothing can leave now.
-    requests = [ring.send(sock, 100) for _ in range(2)]
+    requests = [uring.send(sock, 100) for _ in range(2)]
     sock.queue_connect(bytes(16))  # AF_UNSPEC drops the unsent packet.
-    first, appended = ring.finish(*requests)
+    first, appended = uring.finish(*requests)
     assert (first.result, first.copied, appended.result) == (100, False, 100)
-    assert not appended.copied, "a send that shared its pages is reported as copied"
+    assert appended.copied is False, "a send that shared its pages is reported as copied"
 
 
 @on("loopback", protocol="tcp", family="ipv4")
-def test_uring_reports_the_copy_of_a_shared_packet_to_every_send(flow, ring):
+def test_uring_reports_the_copy_of_a_shared_packet_to_every_send(flow, uring):
     """When a packet is copied, all the sends in it say so."""
     with corked(flow):
-        ring.results(*(ring.prepare(flow, 100, operation) for operation in OPERATIONS))
-    assert [request.copied for request in ring.finish()] == [True] * 3
+        uring.results(*(uring.prepare(flow, 100, operation) for operation in OPERATIONS))
+    assert [request.copied for request in uring.finish()] == [True] * 3
     assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio", protocol="tcp", family="ipv4")
-def test_uring_notifies_each_ring_that_shares_a_socket(trial, flow, ring):
+def test_uring_notifies_each_ring_that_shares_a_socket(trial, flow, uring):
     """Sends from two rings into one corked socket are each notified on their own ring."""
     other = Ring(trial)
     with corked(flow):
-        for sender in (ring, other, ring, other):
+        for sender in (uring, other, uring, other):
             sender.send(flow, 100)
-    assert [request.notified for request in ring.finish() + other.finish()] == [True] * 4
+    assert [request.notified for request in uring.finish() + other.finish()] == [True] * 4
     assert flow.received() == b"".join(flow.sent)
 
 
 @on("virtio", protocol="tcp", family="ipv4")
-@pytest.mark.parametrize("setup_flags", [0, DEFER_TASKRUN], ids=["default", "defer-taskrun"])
+@pytest.mark.parametrize("setup_flags", [0, Ring.DEFER_TASKRUN], ids=["default", "defer-taskrun"])
 def test_uring_notifications_wake_a_waiter(trial, flow, setup_flags):
     """A task that waits for three CQEs wakes when one packet completes three sends."""
-    ring = Ring(trial, trial.worker(), setup_flags)
+    uring = Ring(trial, trial.worker(), setup_flags)
     with flow.path.held():
         with corked(flow):
-            ring.results(*(ring.prepare(flow, 100) for _ in range(3)))
-        woken = ring.sleep_for(3)
+            uring.results(*(uring.prepare(flow, 100) for _ in range(3)))
+        woken = uring.sleep_for(3)
     assert woken()
-    assert len(ring.notified_so_far()) == 3
+    assert len(uring.notified_so_far()) == 3
 
 
 @on("virtio", protocol="udp", family="ipv4")
 def test_uring_retry_wakes_a_waiter(trial, flow):
     """A task that waits for both CQEs of a send that found no room wakes to make that send."""
-    ring = Ring(trial, trial.worker(), DEFER_TASKRUN)
-    with no_room(flow):
-        request = ring.send(flow, 1000)
-        woken = ring.sleep_for(2)
+    uring = Ring(trial, trial.worker(), Ring.DEFER_TASKRUN)
+    with congested(flow, full=True):
+        request = uring.send(flow, 1000)
+        woken = uring.sleep_for(2)
     assert woken()
-    assert ring.finish(request)[0].result == 1000
+    assert uring.finish(request)[0].result == 1000

@@ -5,13 +5,21 @@ import socket
 
 import pytest
 
-from zcbed.guest.arguments import Struct
-from zcbed.interfaces.uring import OPERATIONS
-from zcbed.interfaces.vsock import PACKET_SIZE, VsockFlow
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, ids
-from zcbed.zerocopy.abi import SO_ZEROCOPY
-from zcbed.zerocopy.memlock import locked_pages, pages_charged_for
+from zcbed.testing import (
+    MSG_ZEROCOPY,
+    PLAIN,
+    Completion,
+    Struct,
+    abi,
+    ids,
+)
+from zcbed.testing.interfaces import (
+    OPERATIONS,
+    VsockFlow,
+    pages_charged_for,
+)
 
+PACKET_SIZE = VsockFlow.PACKET_SIZE
 CREDIT = 8192
 
 
@@ -87,14 +95,14 @@ def test_vsock_needs_the_option(trial, from_accepted):
     """The flag is ignored while SO_ZEROCOPY is off, and the option takes only 0 and 1."""
     vsock = VsockFlow(trial, opt_in=False, from_accepted=from_accepted)
     for value in (-1, 2):
-        assert vsock.socket.try_option(socket.SOL_SOCKET, SO_ZEROCOPY, value) == "EINVAL"
+        assert vsock.socket.try_option(socket.SOL_SOCKET, abi.SO_ZEROCOPY, value) == "EINVAL"
     for enabled in (False, True, False):
         vsock.opt_in(enabled)
-        assert vsock.socket.option(socket.SOL_SOCKET, SO_ZEROCOPY) == enabled
+        assert vsock.socket.option(socket.SOL_SOCKET, abi.SO_ZEROCOPY) == enabled
         buffer = vsock.buffer(1000)
         vsock.send(buffer)
         assert (buffer.rewrite() == vsock.received()) == enabled
-        assert ids(vsock.completed_so_far()) == [0] * enabled
+        assert ids(vsock.completed_so_far()) == ([0] if enabled else [])
 
 
 def test_vsock_completion_wakes_poll(vsock):
@@ -141,9 +149,10 @@ def test_vsock_failed_send_uses_neither_id_nor_credit(trial, kind):
     assert vsock.try_send(unmapped) in ("ENOMEM", "EFAULT")
     guest.limit_locked_memory((pages_charged_for(guest, CREDIT) - 1) * guest.page_size)
     assert vsock.try_send(CREDIT) == "ENOMEM"
-    assert (locked_pages(guest), vsock.completed_so_far()) == (0, [])
+    trial.expect_locked(0)
+    assert vsock.completed_so_far() == []
     vsock.send(CREDIT)
-    assert locked_pages(guest, guess=4) == pages_charged_for(guest, CREDIT)
+    trial.expect_locked(pages_charged_for(guest, CREDIT))
     assert [vsock.received()] == vsock.sent
     assert vsock.completions() == [Completion(0, 0, copied=False)]
 
@@ -168,38 +177,38 @@ def test_vsock_data_outlives_its_sender(vsock):
 
 
 @pytest.mark.parametrize("from_accepted", [False, True], ids=["connected", "accepted"])
-def test_uring_sends_on_vsock(trial, ring, from_accepted):
+def test_uring_sends_on_vsock(trial, uring, from_accepted):
     """A ring's send on vsock is notified after the read, and uses no id."""
     vsock = VsockFlow(trial, from_accepted=from_accepted)
     for operation in OPERATIONS:
         buffer = vsock.buffer(PACKET_SIZE + 1000)
-        request = ring.send(vsock, buffer, operation)
+        request = uring.send(vsock, buffer, operation)
         assert vsock.completed_so_far() == []
-        ring.submit()
+        uring.submit()
         assert (request.result, request.notified) == (len(buffer), False)
         assert buffer.rewrite() == vsock.received()
-        assert not ring.finish(request)[0].copied
+        assert not uring.finish(request)[0].copied
 
 
-def test_uring_reports_a_copy_on_vsock_without_the_option(trial, ring):
+def test_uring_reports_a_copy_on_vsock_without_the_option(trial, uring):
     """Where vsock copies for a ring because SO_ZEROCOPY is off, as 6.12 does, it says so."""
     vsock = VsockFlow(trial, opt_in=False)
     for operation in OPERATIONS:
         buffer = vsock.buffer(1000)
-        request = ring.send(vsock, buffer, operation)
+        request = uring.send(vsock, buffer, operation)
         new = buffer.rewrite()
         arrived = vsock.received()
-        assert arrived == (vsock.sent[-1] if ring.finish(request)[0].copied else new)
+        assert arrived == (vsock.sent[-1] if uring.finish(request)[0].copied else new)
 
 
-def test_uring_waits_for_vsock_credit(trial, ring):
+def test_uring_waits_for_vsock_credit(trial, uring):
     """With MSG_WAITALL a send beyond the credit goes on as the peer reads, and is notified once."""
     vsock = VsockFlow(trial, credit=CREDIT)
     for operation in OPERATIONS:
         buffer = vsock.buffer(CREDIT + 1000, offset=100)
-        request = ring.send(vsock, buffer, operation, socket.MSG_WAITALL)
+        request = uring.send(vsock, buffer, operation, socket.MSG_WAITALL)
         head = vsock.received(CREDIT)
-        assert ring.results(request) == [len(buffer)]
+        assert uring.results(request) == [len(buffer)]
         assert head + vsock.received() == buffer.data
-        ring.finish(request)
+        uring.finish(request)
         vsock.barrier()

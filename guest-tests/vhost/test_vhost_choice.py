@@ -2,21 +2,22 @@
 
 import pytest
 
-from zcbed.vhost.routes import NOWHERE, SECOND_SINK, SINK
-from zcbed.vhost.testing import (
+from zcbed.testing.vhost import (
     GOODCOPY_LEN,
     Frame,
     Header,
     TapMode,
     fragments,
+    links,
     only,
+    routes,
     zerocopy_on,
 )
 
 pytestmark = zerocopy_on
 
-SHORT = Frame(60, SECOND_SINK)
-PROBE = Frame(300, SINK)
+SHORT = Frame(60, routes.SECOND_SINK)
+PROBE = Frame(300, routes.SINK)
 
 
 def test_held_frame_stays_shared(vhost, ring):
@@ -92,7 +93,7 @@ def test_fragment_limit_counts_pages(vhost, guest):
     # One byte on the first page, since an old macvtap cannot copy MAX_SKB_FRAGS full pages.
     second_page = GOODCOPY_LEN + 1
     size = second_page + (guest.max_skb_frags - 1) * guest.page_size
-    fitting, excess = (Frame(n, SINK, aligned_at=second_page) for n in (size, size + 1))
+    fitting, excess = (Frame(n, routes.SINK, aligned_at=second_page) for n in (size, size + 1))
     assert vhost.shared(vhost.ring(), [excess]) == []
     assert vhost.shared(vhost.ring(), [fitting]) == [0]
 
@@ -158,7 +159,7 @@ def test_same_backend_keeps_its_errors(vhost, ring):
 
 def test_frames_are_copied_during_a_flush(vhost, ring):
     """While an ioctl waits for pending frames, new ones are copied; afterwards they are shared."""
-    with vhost.hold(SINK):
+    with vhost.hold(routes.SINK):
         [pending] = ring.send(PROBE)
         flush = ring.set_memory_table()
         assert vhost.waits(flush)
@@ -170,12 +171,15 @@ def test_frames_are_copied_during_a_flush(vhost, ring):
 
 @only("macvtap")
 @pytest.mark.parametrize("highdma", [True, False], ids=["highdma", "no-highdma"])
-def test_macvtap_shares_only_above_a_capable_device(vhost, highdma):
+def test_macvtap_shares_only_above_a_capable_device(vhost, trial, highdma):
     """A macvtap is zerocopy only if its lower device can reach all memory."""
-    lower = vhost.new_dummy(highdma=highdma)
+    lower = vhost.network.device("lower")
+    lower.namespace.configure(["ip link add lower up type dummy"])
+    trial.defer(links.delete, lower)
+    lower.set_offloads(highdma=highdma)
     ring = vhost.ring(vhost.new_backend(lower=lower))
     with vhost.hold(lower) as hold:
-        sent = ring.send(Frame(to=NOWHERE))
+        sent = ring.send(Frame(to=routes.NOWHERE))
         vhost.await_held(hold, 1)
         assert ring.outstanding() == (sent if highdma else [])
 

@@ -4,27 +4,28 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from zcbed.vhost.routes import SECOND_SINK, SINK, WIRE
-from zcbed.vhost.testing import (
+from zcbed.testing.vhost import (
     GOODCOPY_LEN,
+    UNLIMITED,
     Frame,
     TapMode,
     fragments,
     on_and_off,
     only,
+    routes,
     zerocopy_on,
 )
 
-SLOW = Frame(300, SINK)
-FAST = Frame(300, SECOND_SINK)
-SHORT = Frame(60, SECOND_SINK)
+SLOW = Frame(300, routes.SINK)
+FAST = Frame(300, routes.SECOND_SINK)
+SHORT = Frame(60, routes.SECOND_SINK)
 
 
 @zerocopy_on
 @pytest.mark.parametrize("count", [1, 2, 20])
 def test_last_completion_wakes_the_driver(vhost, ring, count):
     """Released frames are returned in order and with an interrupt, though nobody kicks."""
-    with vhost.hold(SINK):
+    with vhost.hold(routes.SINK):
         sent = ring.send(*[SLOW] * count)
         assert ring.outstanding() == sent
         assert not ring.interrupted
@@ -37,7 +38,7 @@ def test_last_completion_wakes_the_driver(vhost, ring, count):
 @zerocopy_on
 def test_shared_frames_are_returned_in_order(vhost, ring):
     """A finished frame waits for an earlier one that is held, even after a kick."""
-    with vhost.hold(SINK):
+    with vhost.hold(routes.SINK):
         sent = ring.send(FAST, SLOW, FAST, Frame(), FAST)
         ring.kick()
         assert ring.outstanding() == sent[1:]
@@ -48,7 +49,7 @@ def test_shared_frames_are_returned_in_order(vhost, ring):
 @zerocopy_on
 def test_copy_behind_a_held_frame_is_counted_once(vhost, ring):
     """A late copy is one error, from the moment that its descriptor is returned."""
-    with vhost.hold(SINK):
+    with vhost.hold(routes.SINK):
         ring.send(SLOW, Frame())
         ring.kick()
         ring.send(SLOW)
@@ -71,7 +72,7 @@ def test_copied_frames_overtake(vhost, ring):
 @zerocopy_on
 def test_partial_release_returns_only_the_released(vhost, ring):
     """After three of five frames have left, a kick returns those three and no more."""
-    with vhost.hold(SINK) as hold:
+    with vhost.hold(routes.SINK) as hold:
         released = ring.send(*[SLOW] * 3)
         hold.mark()
         kept = ring.send(*[SLOW] * 2)
@@ -85,7 +86,7 @@ def test_partial_release_returns_only_the_released(vhost, ring):
 @pytest.mark.parametrize("remaining", [15, 31])
 def test_every_16th_completion_wakes_the_driver(vhost, ring, remaining):
     """A long backlog is returned as it shrinks, without a kick."""
-    with vhost.hold(SINK) as hold:
+    with vhost.hold(routes.SINK) as hold:
         released = ring.send(SLOW)
         hold.mark()
         kept = ring.send(*[SLOW] * remaining)
@@ -98,7 +99,7 @@ def test_every_16th_completion_wakes_the_driver(vhost, ring, remaining):
 def test_slow_flow_does_not_stall_a_fast_one(vhost):
     """Once one held frame has filled the pending window, other frames are copied and go on."""
     ring = vhost.ring(size=64)
-    with vhost.hold(SINK):
+    with vhost.hold(routes.SINK):
         sent = ring.send(SLOW, *[FAST] * 150)
         assert ring.outstanding() == sent[:17]
         assert ring.send(Frame()) == vhost.arrived()
@@ -109,7 +110,7 @@ def test_slow_flow_does_not_stall_a_fast_one(vhost):
 @only("tap")
 def test_pending_window_wraps_around(vhost, ring):
     """The limit and the order hold while the 1024 slots for pending frames wrap around."""
-    ring.send(*[Frame(244, SECOND_SINK)] * 1000)
+    ring.send(*[Frame(244, routes.SECOND_SINK)] * 1000)
     assert vhost.shared(ring, [SLOW] * 67) == list(range(65))
     assert [sent.serial for sent in ring.returned[1000:]] == [1066, 1067, *range(1001, 1066)]
     assert vhost.shared(ring, [SLOW] * 2) == [0, 1]
@@ -138,7 +139,7 @@ def test_descriptor_layouts(vhost, ring, zerocopy):
 def test_interrupts_can_be_suppressed(vhost, ring):
     """With VRING_AVAIL_F_NO_INTERRUPT, descriptors are returned silently."""
     ring.suppress_interrupts()
-    vhost.shared(ring, [SLOW, Frame(60, SINK)])
+    vhost.shared(ring, [SLOW, Frame(60, routes.SINK)])
     assert (ring.outstanding(), ring.interrupted) == ([], False)
 
 
@@ -150,7 +151,7 @@ def test_event_index_chooses_the_interrupt(vhost, zerocopy):
     ring.interrupt_after(3)
     ring.send(FAST, SHORT)
     assert (ring.outstanding(), ring.interrupted) == ([], False)
-    with vhost.hold(SINK):
+    with vhost.hold(routes.SINK):
         ring.send(SLOW, SLOW)
         assert ring.interrupted != zerocopy
     ring.drain()
@@ -162,7 +163,7 @@ def test_event_index_chooses_the_interrupt(vhost, zerocopy):
 def test_worker_resumes_after_its_quota(vhost, count, size):
     """One kick is enough for more than the 256 packets or 512 KiB of a worker's turn."""
     ring = vhost.ring(size=512)
-    sent = ring.send(*[Frame(size, SINK)] * count)
+    sent = ring.send(*[Frame(size, routes.SINK)] * count)
     ring.drain()
     assert ring.returned == sent
 
@@ -183,7 +184,7 @@ def test_last_frame_ends_a_batch(vhost, zerocopy, batching):
     backend = vhost.new_backend(mode=TapMode.NAPI if batching == "napi" else TapMode.PLAIN)
     vhost.network.namespace.run("ethtool", "-C", backend.device.name, "rx-frames", "8")
     ring = vhost.ring(backend)
-    for send_buffer in (1 << 20, 2**31 - 1):
+    for send_buffer in (1 << 20, UNLIMITED):
         backend.set_send_buffer(send_buffer)
         assert vhost.shared(ring, [SLOW] * 11) == (list(range(11)) if zerocopy else [])
 
@@ -191,7 +192,7 @@ def test_last_frame_ends_a_batch(vhost, zerocopy, batching):
 FRAMES = st.builds(
     Frame,
     size=st.sampled_from([60, 243, 244, 1400, 5000]),
-    to=st.sampled_from([SINK, SINK, SECOND_SINK, WIRE]),
+    to=st.sampled_from([routes.SINK, routes.SINK, routes.SECOND_SINK, routes.WIRE]),
     cuts=st.sampled_from([(), (0,), fragments(3, 10, 20)]),
     indirect=st.booleans(),
 )
@@ -210,12 +211,12 @@ FRAMES = st.builds(
 def test_any_mix_follows_the_rules(vhost, frames):
     """For any mix of frames beside a held device, the rules together say which ones stay out."""
     ring, pending, errors = vhost.ring(size=32), [], 0
-    with vhost.hold(SINK):
+    with vhost.hold(routes.SINK):
         for sent in ring.send(*frames):
             if sent.frame.size + 12 >= 256 and len(pending) <= 8 and not errors:
-                if pending or sent.frame.to is SINK:
+                if pending or sent.frame.to is routes.SINK:
                     pending.append(sent)
-                elif sent.frame.to is WIRE:
+                elif sent.frame.to is routes.WIRE:
                     errors += 1
         assert ring.outstanding() == pending
     ring.drain()

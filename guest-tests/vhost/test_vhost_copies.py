@@ -2,9 +2,7 @@
 
 import pytest
 
-from zcbed.vhost import routes
-from zcbed.vhost.routes import CONTAINER, LOCAL, NO_CHECKSUM, NO_TSO, SINK, VLAN, WIRE
-from zcbed.vhost.testing import (
+from zcbed.testing.vhost import (
     ETHERTYPE,
     GOODCOPY_LEN,
     TCP_HEADERS,
@@ -14,6 +12,7 @@ from zcbed.vhost.testing import (
     fragments,
     links,
     only,
+    routes,
     tcp_offload,
     zerocopy_on,
 )
@@ -66,14 +65,14 @@ def test_detour_copies(vhost, ring, route):
 def test_software_checksum_copies(vhost, ring):
     """A checksum is computed over a copy, so that the guest cannot falsify it afterwards."""
     with vhost.hold():
-        [sent] = ring.send(Frame(to=NO_CHECKSUM, header=Header(checksum=(34, 6))))
+        [sent] = ring.send(Frame(to=routes.NO_CHECKSUM, header=Header(checksum=(34, 6))))
         assert ring.outstanding() == []
     assert vhost.wire(1)[0][42:] == sent.data[42:]
     assert vhost.backs_off(ring)
 
 
 @pytest.mark.parametrize(
-    "route", [WIRE, routes.FLOOD, routes.MIRROR, routes.VETH, routes.NO_SG], ids=str
+    "route", [routes.WIRE, routes.FLOOD, routes.MIRROR, routes.VETH, routes.NO_SG], ids=str
 )
 def test_frame_in_a_huge_page_is_copied_exactly(vhost, ring, trial, route):
     """Guests mostly live in huge pages, where a copy needs more fragments than the frame had."""
@@ -81,7 +80,7 @@ def test_frame_in_a_huge_page_is_copied_exactly(vhost, ring, trial, route):
     with vhost.hold() as hold:
         sent = ring.send(Frame(30000, route), Frame(30000, route, cuts=fragments(2, 9000)))
         vhost.await_held(hold, 2)
-        assert ring.outstanding() == (sent if route is WIRE else [])
+        assert ring.outstanding() == (sent if route is routes.WIRE else [])
     ring.drain()
     assert vhost.copied_bytes() == [30000] * 2
 
@@ -94,7 +93,9 @@ def test_segmentation_copies(vhost, ring, trial, pieces, huge):
     ring.frame_memory = trial.huge_pages(1) if huge else None
     cuts = fragments(pieces, 300, TCP_HEADERS)
     with vhost.hold() as hold:
-        [sent] = ring.send(Frame(TCP_HEADERS + 9500, NO_TSO, tcp_offload(1000), "tcp4", cuts=cuts))
+        [sent] = ring.send(
+            Frame(TCP_HEADERS + 9500, routes.NO_TSO, tcp_offload(1000), "tcp4", cuts=cuts)
+        )
         vhost.await_held(hold, 10)
         assert ring.outstanding() == []
     assert b"".join(frame[TCP_HEADERS:] for frame in vhost.wire(10)) == sent.data[TCP_HEADERS:]
@@ -105,7 +106,7 @@ def test_segmentation_copies(vhost, ring, trial, pieces, huge):
 def test_local_delivery_copies(vhost, ring, version):
     """A datagram in a socket of the host is a copy, so an idle reader cannot stall the ring."""
     receiver = vhost.udp_socket(version)
-    [sent] = ring.send(Frame(to=LOCAL, protocol=f"udp{version}"))
+    [sent] = ring.send(Frame(to=routes.LOCAL, protocol=f"udp{version}"))
     assert ring.outstanding() == []
     assert receiver.next_message().data == sent.data[42 if version == 4 else 62 :]
     assert vhost.backs_off(ring)
@@ -114,7 +115,7 @@ def test_local_delivery_copies(vhost, ring, version):
 def test_unread_protocol_socket_pins_nothing(vhost, ring):
     """A packet socket that is a frame's only receiver gets a copy."""
     receiver = vhost.packet_socket(vhost.network.local, ETHERTYPE)
-    [sent] = ring.send(Frame(to=LOCAL))
+    [sent] = ring.send(Frame(to=routes.LOCAL))
     pinned = ring.outstanding()
     ring.rewrite()
     late = len(sent.data) - sent.copied_bytes(receiver.next_message().data)
@@ -125,9 +126,9 @@ def test_unread_protocol_socket_pins_nothing(vhost, ring):
 @pytest.mark.parametrize("place", ["backend", "egress"])
 def test_packet_tap_copies(vhost, ring, place, readers):
     """Each ETH_P_ALL socket gets a copy, on the backend's device and on the last one."""
-    device = vhost.backend.device if place == "backend" else vhost.network.device(SINK.name)
+    device = vhost.backend.device if place == "backend" else vhost.network.device(routes.SINK.name)
     sockets = [vhost.packet_socket(device) for _ in range(readers)]
-    [sent] = ring.send(Frame(to=SINK))
+    [sent] = ring.send(Frame(to=routes.SINK))
     assert ring.outstanding() == []
     for sock in sockets:
         with sock:
@@ -140,7 +141,7 @@ def test_routing_copies_before_6_17(vhost, ring, kernel):
     """A routed frame is copied on receipt, until 6.17 moved that copy to local delivery."""
     shares = kernel.version >= (6, 17)
     with vhost.hold() as hold:
-        [sent] = ring.send(Frame(to=LOCAL, protocol="routed"))
+        [sent] = ring.send(Frame(to=routes.LOCAL, protocol="routed"))
         vhost.await_held(hold, 1)
         ring.rewrite()
         assert sent.returned != shares
@@ -150,7 +151,7 @@ def test_routing_copies_before_6_17(vhost, ring, kernel):
 def test_vlan_stays_shared(vhost, ring):
     """A VLAN device passes the guest's pages on."""
     with vhost.hold():
-        sent = ring.send(Frame(to=VLAN))
+        sent = ring.send(Frame(to=routes.VLAN))
         ring.rewrite()
         assert ring.outstanding() == sent
     assert vhost.copied_bytes() == [GOODCOPY_LEN]
@@ -182,7 +183,8 @@ def test_ingress_redirect_stays_shared(vhost, guest):
 def test_offloaded_tcp_stays_shared(vhost, ring):
     """A device with TSO and checksum offload gets the guest's pages, and no error is counted."""
     frames = [
-        Frame(size, SINK, tcp_offload(mss), "tcp4") for size, mss in ((999, 0), (60000, 1448))
+        Frame(size, routes.SINK, tcp_offload(mss), "tcp4")
+        for size, mss in ((999, 0), (60000, 1448))
     ]
     assert vhost.shared(ring, frames) == [0, 1]
     assert not vhost.backs_off(ring)
@@ -191,24 +193,24 @@ def test_offloaded_tcp_stays_shared(vhost, ring):
 def test_frame_that_a_tap_filters_is_no_error(vhost, ring):
     """A tap that drops a frame before its copy returns the pages once, as if sent."""
     vhost.network.wire.drop_egress(True)
-    assert vhost.shared(ring, [Frame(to=WIRE, lost=True)] * 2) == [0, 1]
+    assert vhost.shared(ring, [Frame(to=routes.WIRE, lost=True)] * 2) == [0, 1]
     assert not vhost.backs_off(ring)
 
 
 @only("tap")
-def test_gro_does_not_merge_shared_frames(vhost, guest):
+def test_gro_does_not_merge_shared_frames(vhost, guest, check):
     """GRO merges a shared frame with no other, since it would be returned with its pages out."""
     ring = vhost.ring(vhost.new_backend(mode=TapMode.NAPI))
     copied = fragments(guest.max_skb_frags + 1, 10)
     segments = [
-        Frame(1054, WIRE, tcp_offload(), "tcp4", sequence=1000 * n, cuts=cuts)
+        Frame(1054, routes.WIRE, tcp_offload(), "tcp4", sequence=1000 * n, cuts=cuts)
         for n, cuts in enumerate([(), (), copied, ()])
     ]
     with vhost.hold() as hold:
         ring.send(*segments)
         vhost.guest.patience.until(hold.packets, "NAPI never passed the frames on")
-        assert hold.packets() == 4, "GRO merged frames that vhost shares"
-        assert len(ring.outstanding()) == 4
+        check.equal(hold.packets(), 4, "GRO merged frames that vhost shares")
+        check.equal(len(ring.outstanding()), 4, "vhost returned frames that are held")
 
 
 @only("tap")
@@ -223,9 +225,16 @@ def test_xdp_works_on_a_copy(vhost, guest):
 @only("tap")
 def test_path_that_always_copies_is_tried_once_in_64(vhost, ring):
     """Of 130 frames to a local socket all arrive, and only every 64th is tried as zerocopy."""
-    receiver, frame = vhost.udp_socket(), Frame(to=CONTAINER, protocol="udp4")
-    with vhost.hold(CONTAINER) as hold:
-        attempts = [n for n in range(130) if vhost.passes_shared(ring, hold, frame)]
+    receiver, frame = vhost.udp_socket(), Frame(to=routes.CONTAINER, protocol="udp4")
+    attempts = []
+    with vhost.hold(routes.CONTAINER) as hold:
+        for number in range(130):
+            sent = ring.send(frame)
+            if not sent[0].returned:
+                attempts.append(number)
+            hold.mark()
+            hold.release_marked()
+            ring.wait_for(sent)
     assert attempts == [0, 64, 128]
     reads = [receiver.queue_receive(frame.size) for _ in range(130)]
     assert [read.get().data for read in reads] == [sent.data[42:] for sent in ring.returned]

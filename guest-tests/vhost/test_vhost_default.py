@@ -2,8 +2,13 @@
 
 import pytest
 
-from zcbed.vhost.routes import SINK
-from zcbed.vhost.testing import UNLIMITED, Frame, Header, fragments
+from zcbed.testing.vhost import (
+    UNLIMITED,
+    Frame,
+    Header,
+    fragments,
+    routes,
+)
 
 batched_and_not = pytest.mark.parametrize(
     "send_buffer", [UNLIMITED, UNLIMITED - 1], ids=["batched", "unbatched"]
@@ -46,11 +51,16 @@ def test_copy_has_no_fragment_limit(vhost, ring, send_buffer):
 
 
 @pytest.mark.parametrize("header", [0, 10], ids=["stripped", "legacy"])
-def test_batches_take_any_virtio_header(vhost, header):
+def test_batches_take_any_virtio_header(vhost, check, header):
     """Batched frames are intact with a legacy header, and with one that vhost strips."""
     ring = vhost.ring(vhost.new_backend(header), legacy=header == 10)
     # These fill vhost's 32 KiB for batches, so a header that it leaves unwritten is garbage.
-    ring.send(*[Frame(3000, SINK)] * 9)
+    for filler in ring.send(*[Frame(3000, routes.SINK)] * 9):
+        filler.written_off = True
     small = [Frame(60), Frame(header=Header(54, checksum=(34, 16)))]
     sent = ring.send(Frame(3000), *small * 5, Frame(9000))
-    assert not ring.outstanding() and vhost.arrived_up_to(sent[-1]) == sent, "sound frames are lost"
+    stuck = ring.write_off()
+    [last] = vhost.ring().send(Frame(9000))
+    lost = vhost.lost_before(last)
+    check.equal({"stuck": stuck, "lost": lost}, {"stuck": [], "lost": []}, "sound frames are lost")
+    assert vhost.arrived() == [each for each in (*sent, last) if each not in stuck + lost]

@@ -1,29 +1,41 @@
 """What vhost-net allocates, and what it does without. Debian's kernels have no fault injection."""
 
+import contextlib
 import itertools
 
 import pytest
 
-from zcbed.guest.injection import Injection
-from zcbed.vhost import routes
-from zcbed.vhost.device import RESET_OWNER, SET_BACKEND, SET_OWNER, VhostDevice, for_queue
-from zcbed.vhost.routes import SINK
-from zcbed.vhost.testing import (
+from zcbed.testing import (
+    GuestError,
+    Injection,
+)
+from zcbed.testing.vhost import (
     TCP_HEADERS,
     UNLIMITED,
     Frame,
+    Ioctl,
     on_and_off,
     only,
+    routes,
     tcp_offload,
     zerocopy_on,
 )
 
-PROBE = Frame(300, SINK)
+PROBE = Frame(300, routes.SINK)
 
 
 @pytest.fixture
 def injection(trial):
     return trial.keep(Injection(trial.guest))
+
+
+def newest_worker(guest):
+    """The thread that serves the device which last got an owner."""
+    for thread in range(int(guest.read("/proc/loadavg").split()[-1]), 0, -1):
+        with contextlib.suppress(GuestError):
+            if guest.read(f"/proc/{thread}/comm").startswith("vhost-"):
+                return thread
+    raise AssertionError("/dev/vhost-net has an owner, but no worker")
 
 
 @on_and_off
@@ -32,8 +44,8 @@ def test_frame_without_an_skb_is_retried(vhost, ring, injection, zerocopy, size)
     """After ENOMEM or ENOBUFS vhost sends the frame again, unasked, and counts no error."""
     # A batch is returned whether or not its frames get an skb.
     vhost.backend.set_send_buffer(UNLIMITED if zerocopy else UNLIMITED - 1)
-    with vhost.hold(SINK) as hold, injection.one_slab_failure(ring.device.worker()):
-        sent = ring.send(Frame(size, SINK))
+    with vhost.hold(routes.SINK) as hold, injection.one_slab_failure(newest_worker(vhost.guest)):
+        sent = ring.send(Frame(size, routes.SINK))
         vhost.await_held(hold, 1)
         assert ring.outstanding() == (sent if zerocopy and size > 256 else [])
     assert vhost.backs_off(ring) != zerocopy
@@ -65,7 +77,7 @@ def test_frame_that_cannot_be_copied_is_not_segmented(vhost, ring, injection):
 @only("tap")
 def test_failed_swap_keeps_the_old_backend(vhost, ring, injection):
     """Whichever allocation of VHOST_NET_SET_BACKEND fails, the ring goes on sharing."""
-    request = (ring.device.file, SET_BACKEND, for_queue(vhost.new_backend().fd))
+    request = ring.device.arguments(Ioctl.SET_BACKEND, vhost.new_backend().fd)
     outcomes = []
     for nth in itertools.count(1):
         outcomes.append(injection.fail_nth(nth, "ioctl", *request)[0].outcome())
@@ -79,10 +91,12 @@ def test_failed_swap_keeps_the_old_backend(vhost, ring, injection):
 @only("tap")
 def test_failed_owner_can_try_again(vhost, guest, injection):
     """VHOST_SET_OWNER fails without memory for its ubuf_info, and then works as if it had not."""
-    device = VhostDevice(guest.agent)
+    device = vhost.open()
     # With kmemleak the second allocation is its own, and falls back to a reserve.
     for nth in (1,) if "DEBUG_KMEMLEAK" in (guest.kernel.config or {}) else (1, 2):
-        assert injection.fail_nth(nth, "ioctl", device.file, SET_OWNER)[0].outcome() == "ENOMEM"
+        assert (
+            injection.fail_nth(nth, "ioctl", device.file, Ioctl.SET_OWNER)[0].outcome() == "ENOMEM"
+        )
     assert vhost.shared(vhost.ring(device=device), [PROBE]) == [0]
 
 
@@ -99,11 +113,11 @@ def test_owner_leaves_no_memory_behind(vhost, guest, end):
 
     rounds, before = 24, kib_in_slabs()
     for _ in range(rounds if end == "close" else 1):
-        device = VhostDevice(guest.agent)
+        device = vhost.open()
         for _ in range(rounds if end == "reset" else 0):
-            device.control(SET_OWNER)
-            device.control(RESET_OWNER)
-        device.control(SET_OWNER)
+            device.control(Ioctl.SET_OWNER)
+            device.control(Ioctl.RESET_OWNER)
+        device.control(Ioctl.SET_OWNER)
         device.close().finish()
     guest.patience.until(
         lambda: kib_in_slabs() - before < rounds * 32,

@@ -2,25 +2,31 @@
 
 import pytest
 
-from zcbed.testing import ids
-from zcbed.vhost.testing import GOODCOPY_LEN, on_and_off
+from zcbed.testing import (
+    ids,
+)
+from zcbed.testing.vhost import (
+    GOODCOPY_LEN,
+    on_and_off,
+)
 
 pytestmark = pytest.mark.slow
 
+UDP_HEADERS = 42
+
 
 @on_and_off
-def test_host_delays_a_nested_guest_only_with_zerocopy(boot_nested, zerocopy, check):
+def test_host_delays_a_nested_guest_only_with_zerocopy(boot_nested, zerocopy):
     """A hold in a vhost host delays its guest's notifications with zerocopy, and not without."""
-    with boot_nested() as nested:
-        sender = nested.sender()
+    with boot_nested() as (vhost, sender):
         # Byte queue limits open only after a completion.
         sender.send(1)
         sender.completions()
-        nested.received(1)
+        vhost.wire(1)
 
         buffers = [sender.buffer(1400) for _ in range(10)]
         early = [buffer.data for buffer in buffers]
-        with nested.hold():
+        with vhost.hold():
             sender.send_each(buffers)
             # vhost copies a short frame and returns it at once, after all that it copied before.
             sender.send(1)
@@ -29,7 +35,6 @@ def test_host_delays_a_nested_guest_only_with_zerocopy(boot_nested, zerocopy, ch
             late = [buffer.rewrite() for buffer in buffers]
         completions += sender.completions()
 
-        tails = [payload[2 * GOODCOPY_LEN :] for payload in nested.received(11)[:10]]
+        tails = [frame[UDP_HEADERS + 2 * GOODCOPY_LEN :] for frame in vhost.wire(12)[1:11]]
         assert tails == [data[2 * GOODCOPY_LEN :] for data in (late if zerocopy else early)]
         assert not any(completion.copied for completion in completions)
-        sender.audit(check)

@@ -2,13 +2,20 @@
 
 import pytest
 
-from zcbed.testing import on
-from zcbed.vhost.routes import NOWHERE
-from zcbed.vhost.testing import GOODCOPY_LEN, Frame, only, zerocopy_on
+from zcbed.testing import (
+    on,
+)
+from zcbed.testing.vhost import (
+    GOODCOPY_LEN,
+    Frame,
+    only,
+    routes,
+    zerocopy_on,
+)
 
 pytestmark = [zerocopy_on, only("macvtap")]
 
-FRAME = Frame(to=NOWHERE)
+FRAME = Frame(to=routes.NOWHERE)
 
 
 @pytest.fixture
@@ -42,8 +49,9 @@ def test_nic_keeps_the_descriptor(ring, path):
 
 
 @on("virtio-no-napi-tx")
-def test_nic_that_frees_late_copies(ring, path):
+def test_nic_that_frees_late_copies(ring, path, check):
     """Without napi_tx, virtio-net copies a shared frame, or it would pin it until the next one."""
     [sent] = ring.send(FRAME)
-    assert ring.outstanding() == [], "an idle NIC pins the descriptor"
+    check.equal(ring.outstanding(), [], "an idle NIC pins the descriptor")
+    path.nudge()
     assert copied_bytes(path, sent) == FRAME.size

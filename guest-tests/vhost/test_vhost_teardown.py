@@ -4,11 +4,19 @@ import struct
 
 import pytest
 
-from zcbed.vhost.device import RX_QUEUE, SET_BACKEND, SET_OWNER, SET_VRING_ADDR, for_queue
-from zcbed.vhost.routes import SECOND_SINK, SINK
-from zcbed.vhost.testing import GOODCOPY_LEN, Frame, links, on_and_off, only, zerocopy_on
+from zcbed.testing.vhost import (
+    GOODCOPY_LEN,
+    Frame,
+    Ioctl,
+    links,
+    on_and_off,
+    only,
+    routes,
+    zerocopy_on,
+)
 
-PROBE = Frame(300, SINK)
+PROBE = Frame(300, routes.SINK)
+RX_QUEUE = 0
 
 
 @on_and_off
@@ -25,13 +33,13 @@ def test_removing_the_backend_waits_for_shared_frames(vhost, ring, zerocopy, cou
 
 
 @on_and_off
-def test_frames_wait_for_a_backend(vhost, ring, zerocopy):
+def test_frames_wait_for_a_backend(vhost, ring, check, zerocopy):
     """Frames that are posted without a backend are sent once there is one again."""
     ring.send(PROBE)
     ring.set_backend(None).finish()
     with vhost.hold() as hold:
         sent = ring.send(Frame(), Frame())
-        assert (ring.outstanding(), hold.packets()) == (sent, 0)
+        check.equal((ring.outstanding(), hold.packets()), (sent, 0))
         ring.set_backend(vhost.backend).finish()
         vhost.await_held(hold, 2)
         assert ring.outstanding() == (sent if zerocopy else [])
@@ -42,7 +50,7 @@ def test_swapping_the_backend_waits_for_the_old_one(vhost, ring):
     """A swap waits for the old backend's frames alone, and the new backend shares meanwhile."""
     backend = vhost.new_backend()
     with vhost.hold():
-        with vhost.hold(SINK):
+        with vhost.hold(routes.SINK):
             old = ring.send(PROBE, PROBE)
             swap = ring.set_backend(backend)
             assert vhost.waits(swap)
@@ -74,16 +82,15 @@ def test_swap_between_a_sharing_and_a_copying_backend(vhost, order):
 def test_refused_requests_leave_shared_frames_alone(vhost, ring):
     """A bad backend or a second owner is refused at once, and what is out stays out."""
     device = ring.device
-    with vhost.hold(SINK):
+    with vhost.hold(routes.SINK):
         sent = ring.send(PROBE)
         for request, argument, error in (
-            (SET_BACKEND, for_queue(device.kick), "ENOTSOCK"),
-            (SET_OWNER, None, "EBUSY"),
+            (Ioctl.SET_BACKEND, device.kick, "ENOTSOCK"),
+            (Ioctl.SET_OWNER, None, "EBUSY"),
         ):
             call = device.start(request, argument)
             assert not vhost.waits(call)
             assert call.outcome() == error
-        device.waiting = None
         sent += ring.send(PROBE)
         assert ring.outstanding() == sent
 
@@ -93,11 +100,13 @@ def test_refused_requests_leave_shared_frames_alone(vhost, ring):
 def test_receive_backend_leaves_shared_frames_alone(vhost, ring, trial):
     """The receive queue's backend comes and goes without waiting for a sent frame, or ending it."""
     device, area = ring.device, trial.memory.buffer(bytes(192)).address
-    device.control(SET_VRING_ADDR, struct.pack("II4Q", RX_QUEUE, 0, area, area + 64, area + 128, 0))
-    with vhost.hold(SINK):
+    device.control(
+        Ioctl.SET_VRING_ADDR, struct.pack("II4Q", RX_QUEUE, 0, area, area + 64, area + 128, 0)
+    )
+    with vhost.hold(routes.SINK):
         sent = ring.send(PROBE)
         for fd in (vhost.backend.fd, -1, vhost.backend.fd):
-            change = device.start(SET_BACKEND, for_queue(fd, RX_QUEUE))
+            change = device.start(Ioctl.SET_BACKEND, fd, RX_QUEUE)
             assert not vhost.waits(change)
             change.finish()
             sent += ring.send(PROBE)
@@ -112,8 +121,8 @@ def test_receive_backend_leaves_shared_frames_alone(vhost, ring, trial):
 def test_devices_keep_their_frames_and_errors_apart(vhost):
     """One device's held frames, errors and flush neither delay another nor make it copy."""
     slow, fast = vhost.ring(size=8), vhost.ring(size=8)
-    fast.send(Frame(300, SECOND_SINK))
-    with vhost.hold(SINK):
+    fast.send(Frame(300, routes.SECOND_SINK))
+    with vhost.hold(routes.SINK):
         held = slow.send(PROBE, PROBE)
         assert vhost.shared(fast, [Frame()] * 2) == [0, 1]
         held += slow.send(PROBE)
@@ -121,7 +130,7 @@ def test_devices_keep_their_frames_and_errors_apart(vhost):
         fast.set_backend(vhost.new_backend()).finish()
         flush = slow.set_memory_table()
         assert vhost.waits(flush)
-        assert vhost.shared(fast, [Frame(300, SECOND_SINK)]) == [0]
+        assert vhost.shared(fast, [Frame(300, routes.SECOND_SINK)]) == [0]
         fast.close().finish()
         assert slow.outstanding() == held
     flush.finish()
@@ -131,7 +140,7 @@ def test_devices_keep_their_frames_and_errors_apart(vhost):
 def test_flush_waits_each_time(vhost, ring):
     """A change of the memory table waits for the frames that are out, also the second time."""
     for _ in range(2):
-        with vhost.hold(SINK):
+        with vhost.hold(routes.SINK):
             ring.send(PROBE)
             flush = ring.set_memory_table()
             assert vhost.waits(flush)
@@ -169,7 +178,7 @@ def test_device_is_as_new_after_a_reset(vhost, ring):
 def test_killed_owner_waits_for_shared_frames(vhost, trial, zerocopy):
     """An owner that is killed during a hold ends once its frames have left, and they are intact."""
     owner = trial.worker()
-    ring = vhost.ring(owner=owner)
+    ring = vhost.ring(device=vhost.open(owner))
     with vhost.hold():
         ring.send(Frame(), Frame(9000))
         ring.rewrite()
@@ -211,4 +220,4 @@ def test_deleted_backend_returns_frames(vhost, zerocopy):
     ring.send(PROBE)
     links.delete(backend.device)
     ring.send(Frame(60, lost=True), Frame(lost=True))
-    assert ring.outstanding() == [], "the descriptor is lost"
+    assert ring.write_off() == [], "the descriptor is lost"

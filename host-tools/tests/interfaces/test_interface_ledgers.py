@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zcbed.errors import KernelFailure
-from zcbed.guest.sockets import ControlMessage, Message
+from zcbed.guest.checks import Checks
+from zcbed.guest.sockets import ControlMessage
 from zcbed.interfaces.rds import MAX_COOKIES, SOL_RDS, ZCOPY_COMPLETION, CookieLedger
 from zcbed.interfaces.uring_ledger import F_MORE, F_NOTIF, USAGE_COPIED, UringLedger
 from zcbed.interfaces.uring_queues import Cqe
@@ -58,11 +59,12 @@ def test_an_illegal_cqe_is_refused(history, complaint):
         ledger.read(cqe)
     with pytest.raises(KernelFailure, match=complaint):
         ledger.read(illegal)
+    assert ledger.requests[user_data].written_off
 
 
 def completion(count, *cookies):
     data = struct.pack(f"I{MAX_COOKIES}I", count, *cookies, *[0] * (MAX_COOKIES - len(cookies)))
-    return Message(b"", [ControlMessage(SOL_RDS, ZCOPY_COMPLETION, data)], 0)
+    return [ControlMessage(SOL_RDS, ZCOPY_COMPLETION, data)]
 
 
 @pytest.mark.parametrize(
@@ -76,8 +78,16 @@ def completion(count, *cookies):
     ],
 )
 def test_an_illegal_rds_completion_is_refused(message, complaint):
-    ledger = CookieLedger()
+    ledger = CookieLedger(check := Checks())
     ledger.pending = {5: [], 6: [], 7: []}
     assert ledger.read(completion(1, 5)) == [5]
-    with pytest.raises(KernelFailure, match=complaint):
-        ledger.read(message)
+    ledger.read(message)
+    [breach] = check.failures
+    assert complaint in str(breach)
+
+
+def test_a_stray_cookie_loses_none_of_its_batch():
+    ledger = CookieLedger(check := Checks())
+    ledger.pending = {5: [], 6: []}
+    ledger.read(completion(4, 5, 8, 9, 6))
+    assert (ledger.owed(), len(check.failures)) == ([], 2)

@@ -10,8 +10,8 @@ from zcbed.guest.arguments import Struct
 from zcbed.guest.checks import Checks
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import Call
-from zcbed.guest.sockets import ControlMessage, Message, Socket, inet_address, message_header
-from zcbed.interfaces.leaks import check_freed
+from zcbed.guest.sockets import ControlMessage, Socket, inet_address, message_header
+from zcbed.interfaces.leaks import await_freed
 from zcbed.net.addresses import LOCALHOST, PEER, SENDER, Station
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
@@ -22,37 +22,40 @@ from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.trial import Trial
 
 MAX_COOKIES = 8
-"""In one completion."""
-
 SOL_RDS, ZCOPY_COOKIE, ZCOPY_COMPLETION = 276, 12, 13
 _COMPLETION = struct.Struct(f"I{MAX_COOKIES}I")
 _CONG_MONITOR, _SO_RDS_TRANSPORT, _TRANSPORT_TCP = 6, 8, 2
-
-
-def cookie_message(cookie: int) -> ControlMessage:
-    return ControlMessage(SOL_RDS, ZCOPY_COOKIE, struct.pack("I", cookie))
+_READ_SIZE = 1 << 18
 
 
 class CookieLedger:
     """Each cookie of a successful send must come back exactly once."""
 
-    def __init__(self) -> None:
+    def __init__(self, check: Checks) -> None:
         self.pending: dict[int, Sequence[Buffer]] = {}
+        self.written_off: set[int] = set()
+        self._check = check
 
-    def read(self, message: Message) -> list[int]:
-        """Judge a message that the sender received, and return its cookies."""
+    def owed(self) -> list[int]:
+        return [cookie for cookie in self.pending if cookie not in self.written_off]
+
+    def read(self, control: Sequence[ControlMessage]) -> list[int]:
+        """Judge the control data of a message that the sender received, and return its cookies."""
         cookies: list[int] = []
-        for level, kind, data in message.control:
+        for level, kind, data in control:
             if (level, kind, len(data)) != (SOL_RDS, ZCOPY_COMPLETION, _COMPLETION.size):
-                raise KernelFailure(f"malformed RDS completion: {message.control}")
+                self._check.breach(f"malformed RDS completion: {control}")
+                continue
             count, *slots = _COMPLETION.unpack(data)
             if not 0 < count <= MAX_COOKIES or any(slots[count:]):
-                raise KernelFailure(f"malformed RDS completion: {count} cookies in {slots}")
-            cookies += slots[:count]
+                self._check.breach(f"malformed RDS completion: {count} cookies in {slots}")
+                self.written_off.update(slots)
+            else:
+                cookies += slots[:count]
         for cookie in cookies:
             if cookie not in self.pending:
-                raise KernelFailure(f"the cookie {cookie:#x} came back, and is not owed")
-            for buffer in self.pending.pop(cookie):
+                self._check.breach(f"the cookie {cookie:#x} came back, and is not owed")
+            for buffer in self.pending.pop(cookie, ()):
                 buffer.poison()
         return cookies
 
@@ -67,7 +70,7 @@ class RdsFlow:
     def __init__(self, trial: Trial, family: Family = "ipv4", *, remote: bool = False) -> None:
         self._trial = trial
         self.guest = guest = trial.guest
-        guest.require("RDS", "RDS_TCP", *["IPV6"] * (family == "ipv6"))
+        guest.require("RDS", "RDS_TCP", *(["IPV6"] if family == "ipv6" else []))
         near = far = guest.initial_namespace
         self._sockets_before = near.sockets_in_use()
         if remote:
@@ -79,25 +82,27 @@ class RdsFlow:
         self.socket = _bound_socket(near, self.address)
         self.receiver = _bound_socket(far, self.peer_address)
         self.socket.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
-        self.ledger = CookieLedger()
+        self.ledger = CookieLedger(trial.check)
+        self._hold: Hold | None = None
         trial.audited(self)
         self._connect()
 
-    def header(self, buffers: Sequence[Buffer], control: Sequence[ControlMessage]) -> Struct:
+    def header(self, buffers: Sequence[Buffer], cookie: int | bytes | None) -> Struct:
+        data = struct.pack("I", cookie) if isinstance(cookie, int) else cookie
+        control = [ControlMessage(SOL_RDS, ZCOPY_COOKIE, data)] if data else []
         return message_header([(b.address, len(b)) for b in buffers], self.peer_address, control)
 
     def queue_send(
-        self, buffers: Sequence[Buffer], control: Sequence[ControlMessage], flags: int
+        self, buffers: Sequence[Buffer], cookie: int | bytes | None, flags: int = MSG_ZEROCOPY
     ) -> Call:
-        header = self.header(buffers, control)
+        header = self.header(buffers, cookie)
         return self.guest.agent.submit("sendmsg", self.socket.fd, header, flags)
 
     def send(self, cookie: int, *buffers: Buffer) -> None:
-        size = sum(map(len, buffers))
-        taken = self.queue_send(buffers, [cookie_message(cookie)], MSG_ZEROCOPY).result()
+        size, taken = sum(map(len, buffers)), self.queue_send(buffers, cookie).result()
+        self.ledger.pending[cookie] = buffers
         if taken != size:
             raise KernelFailure(f"a send took {taken} of {size} bytes")
-        self.ledger.pending[cookie] = buffers
         self.guest.timeline.append(f"send {size} bytes, cookie {cookie:#x}")
 
     def held(self) -> Hold:
@@ -105,48 +110,54 @@ class RdsFlow:
         self.guest.require("NET_SCH_PRIO", "NET_SCH_PLUG")
         gate = Gate(self._device)
         self._trial.defer(gate.remove)
-        return Hold(gate, Lane.FIRST, self.guest.timeline)
-
-    def wait_for_delivery(self) -> None:
-        self._next_message(self.receiver, socket.MSG_PEEK)
+        self._hold = Hold(gate, Lane.FIRST, self.guest.timeline)
+        return self._hold
 
     def received(self) -> bytes:
         """Read the peer's next message."""
-        data = self._next_message(self.receiver).data
+        data = self.receiver.next_message(_READ_SIZE).data
         check_unpoisoned(self._trial.memory, data, "the peer")
         return data
-
-    def answer(self, data: bytes) -> Message:
-        """Send from the peer, and return what the sender then reads."""
-        self.receiver.send(data, 0, self.address)
-        return self._next_message(self.socket)
 
     def read_batches(self) -> list[list[int]]:
         """Read the completions that are in."""
         batches = []
         while message := self.socket.receive():
-            batches.append(self.ledger.read(message))
+            batches.append(self.ledger.read(message.control))
             self.guest.timeline.append(f"cookies {', '.join(map(hex, batches[-1]))}")
         return batches
 
     def cookies(self) -> list[int]:
         """Wait for all cookies that are owed, and return them in order."""
         found: list[int] = []
+        owed = self.ledger.owed
 
         def all_in() -> bool:
-            self.socket.queue_wait(select.POLLIN, 0.05 if self.ledger.pending else 0)
+            self.socket.queue_wait(select.POLLIN, 0.05 if owed() else 0)
             found.extend(cookie for batch in self.read_batches() for cookie in batch)
-            return not self.ledger.pending
+            return not owed()
 
-        self.guest.patience.until(
-            all_in, lambda: f"no completion for cookies {', '.join(map(hex, self.ledger.pending))}"
-        )
+        try:
+            self.guest.patience.until(
+                all_in, lambda: f"no completion for cookies {', '.join(map(hex, owed()))}"
+            )
+        finally:
+            self.ledger.written_off.update(owed())
         return found
 
     def audit(self, check: Checks) -> None:
+        if self._hold:
+            self._hold.release()
+        while not self.receiver.closed and (unread := self.receiver.receive(_READ_SIZE)):
+            with check:
+                check_unpoisoned(self._trial.memory, unread.data, "the peer")
+        self.receiver.close()  # What is still on its way must not stay there.
         if not self.socket.closed:
-            self.cookies()
-        check_freed(self.guest, self._sockets_before, self.socket, self.receiver)
+            with check:
+                self.cookies()
+            self._trial.memory.lost_sends += self.ledger.pending.values()
+        self.dispose()
+        await_freed(self._trial.memory, self._sockets_before)
 
     def dispose(self) -> None:
         self.socket.close()
@@ -163,17 +174,6 @@ class RdsFlow:
         self.socket.send(b"ready", 0, self.peer_address)
         while self.received() != b"ready":
             pass
-
-    def _next_message(self, sock: Socket, flags: int = 0) -> Message:
-        found: list[Message] = []
-
-        def arrived() -> bool:
-            sock.queue_wait(select.POLLIN, 0.05)
-            found.extend(filter(None, [sock.receive(1 << 18, flags)]))
-            return bool(found)
-
-        self.guest.patience.until(arrived, "an RDS message did not arrive")
-        return found[0]
 
 
 def _bound_socket(namespace: Namespace, address: bytes) -> Socket:

@@ -8,8 +8,6 @@ from zcbed.guest.arguments import Struct, iovecs
 from zcbed.zerocopy.flow import Flow
 from zcbed.zerocopy.memory import Buffer
 
-SPLICE_F_GIFT = 0x8
-
 
 def sendfile(flow: Flow, size: int) -> Buffer:
     """Send a new file, and return a shared mapping of its page cache."""

@@ -3,7 +3,7 @@
 import errno
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 from zcbed.errors import KernelFailure, MissingFeature
 from zcbed.guest.arguments import timespec
@@ -12,7 +12,8 @@ from zcbed.guest.guest import Guest
 from zcbed.guest.process import Worker
 from zcbed.guest.sockets import ControlMessage, Socket, message_header
 from zcbed.interfaces.uring_ledger import Request, UringLedger
-from zcbed.interfaces.uring_queues import Queues, Sqe
+from zcbed.interfaces.uring_queues import Queues, Sqe, last_opcode
+from zcbed.interfaces.vsock import VsockFlow
 from zcbed.zerocopy.memlock import acting_as, locked_pages
 from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.sender import Payload, Sender
@@ -22,38 +23,42 @@ Operation = Literal["send", "sendmsg", "fixed"]
 """SEND_ZC, SENDMSG_ZC, and SEND_ZC from a registered buffer."""
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
-IOSQE_IO_LINK, IOSQE_ASYNC, IOSQE_CQE_SKIP_SUCCESS = 0x4, 0x10, 0x40
-POLL_FIRST, FIXED_BUF, REPORT_USAGE = 0x1, 0x4, 0x8
+_KEPT = "a closed ring is never freed"
+_REPORT_USAGE = 0x8
 _ASYNC_CANCEL, _LINK_TIMEOUT, _SEND, _SEND_ZC, _SENDMSG_ZC = 14, 15, 26, 47, 48
-
-
-class _Instance(NamedTuple):
-    queues: Queues
-    uid: int
-    own_pages: int
-    """From 6.14 the queues themselves count as locked memory."""
-
 
 # The kernel frees a ring some jiffies after its close, and then interrupts the owner's system
 # call. Waiting for that would double the time of a test, so a ring in good order is used again.
-_idle: weakref.WeakKeyDictionary[Guest, _Instance] = weakref.WeakKeyDictionary()
+_idle: weakref.WeakKeyDictionary[Guest, tuple[Queues, int, int]] = weakref.WeakKeyDictionary()
 
 
 class Ring:
     """A ring of the agent or of a worker, charged to a user of its own."""
 
+    IO_LINK, ASYNC, CQE_SKIP_SUCCESS = 0x4, 0x10, 0x40
+    POLL_FIRST, FIXED_BUF = 0x1, 0x4
+    DEFER_TASKRUN = 1 << 12 | 1 << 13
+    """With SINGLE_ISSUER, which it needs."""
+
     def __init__(self, trial: Trial, worker: Worker | None = None, setup_flags: int = 0) -> None:
         self._trial = trial
         self._guest = guest = trial.guest
         guest.require("IO_URING")
-        if guest.kernel.version < (6, 1):
+        # An older kernel may have a backport, and a newer one has no excuse.
+        if guest.kernel.version < (6, 1) and last_opcode(guest.agent) < _SENDMSG_ZC:
             raise MissingFeature("the kernel lacks io_uring SEND_ZC and SENDMSG_ZC (6.1)")
         self._worker = worker
+        # From 6.14 the queues themselves count as the user's locked memory.
         if worker:
-            self._instance = _Instance(Queues(worker, setup_flags), worker.call("getuid"), 0)
+            self.queues = Queues(worker, setup_flags)
+            self._uid, self._own = worker.call("getuid"), 0
+        elif guest in _idle:
+            self.queues, self._uid, self._own = _idle.pop(guest)
         else:
-            self._instance = _idle.pop(guest) if guest in _idle else _new_instance(guest)
-        self.queues = self._instance.queues
+            self._uid = guest.new_uid()
+            with acting_as(guest, self._uid):
+                self.queues = Queues(guest.agent)
+            self._own = locked_pages(guest, self._uid)
         self.ledger = UringLedger()
         self._senders: dict[Request, tuple[Sender, bytes]] = {}
         self._registered: list[Buffer] = []
@@ -74,7 +79,7 @@ class Ring:
         """Queue a send without submitting it. `fields` overrule those of the SQE."""
         buffers = self._buffers(payload)
         sock = target.socket if isinstance(target, Sender) else target
-        sqe = Sqe(_SEND_ZC, ioprio=REPORT_USAGE, fd=int(sock.fd), msg_flags=msg_flags)
+        sqe = Sqe(_SEND_ZC, ioprio=_REPORT_USAGE, fd=int(sock.fd), msg_flags=msg_flags)
         if operation == "sendmsg":
             header = message_header([(b.address, len(b)) for b in buffers], address, control)
             sqe = sqe._replace(opcode=_SENDMSG_ZC, addr=self.queues.place(header), len=1)
@@ -85,36 +90,21 @@ class Ring:
         sqe = sqe._replace(**fields)
         if operation == "fixed":
             index = fields["buf_index"] if "buf_index" in fields else self._index_of(buffers[0])
-            sqe = sqe._replace(ioprio=sqe.ioprio | FIXED_BUF, buf_index=index)
-        request = self.ledger.issue(operation, buffers, bool(sqe.ioprio & REPORT_USAGE))
+            sqe = sqe._replace(ioprio=sqe.ioprio | self.FIXED_BUF, buf_index=index)
+        request = self.ledger.issue(operation, buffers, bool(sqe.ioprio & _REPORT_USAGE))
         if isinstance(target, Sender):
             self._senders[request] = target, b"".join(buffer.data for buffer in buffers)
         return self._push(request, sqe)
 
-    def send(
-        self,
-        target: Sender | Socket,
-        payload: Payload,
-        operation: Operation = "send",
-        msg_flags: int = 0,
-        *,
-        address: bytes | None = None,
-        control: Sequence[ControlMessage] = (),
-        **fields: int,
-    ) -> Request:
-        """Prepare and submit a send. Unless it has to wait, its result is in on return."""
-        request = self.prepare(
-            target, payload, operation, msg_flags, address=address, control=control, **fields
-        )
+    def send(self, *arguments: Any, **options: Any) -> Request:
+        """`prepare` and submit a send. Unless it has to wait, its result is in on return."""
+        request = self.prepare(*arguments, **options)
         self.submit()
         return request
 
-    def send_in_each_way(self, target: Sender | Socket, size: int, **fields: int) -> list[Request]:
+    def send_in_each_way(self, target: Sender | Socket, size: int, **fields: Any) -> list[Request]:
         """Submit one send of new bytes for each of the OPERATIONS."""
-        requests = [
-            self.prepare(target, size, operation, 0, address=None, control=(), **fields)
-            for operation in OPERATIONS
-        ]
+        requests = [self.prepare(target, size, operation, **fields) for operation in OPERATIONS]
         self.submit()
         return requests
 
@@ -130,7 +120,7 @@ class Ring:
             raise KernelFailure(f"cancelling {request} failed with {cancellation.result}")
 
     def timeout(self, seconds: float) -> Request:
-        """Queue a limit to the wait of the previous request, which must have IOSQE_IO_LINK."""
+        """Queue a limit to the wait of the previous request, which must have IO_LINK."""
         sqe = Sqe(_LINK_TIMEOUT, addr=self.queues.place(timespec(seconds)), len=1)
         return self._push(self.ledger.issue("timeout"), sqe)
 
@@ -147,28 +137,21 @@ class Ring:
             # An io-wq thread would keep the namespace in which it started alive.
             self._guest.initial_namespace.enter()
         entered = self.queues.queue_enter(bool(seconds), seconds)
-        cqes = self.queues.take_completions()
+        for cqe in self.queues.take_completions():
+            with self._trial.check:
+                self._enter(self.ledger.read(cqe))
         if entered.status() != -errno.ETIME:
             entered.result()
-        for cqe in cqes:
-            request = self.ledger.read(cqe)
-            if request.notified:
-                self._guest.timeline.append(f"{request}: notified{', copied' * request.copied}")
-                continue
-            self._guest.timeline.append(f"{request}: {request.result}{', F_MORE' * request.more}")
-            sender, data = self._senders.pop(request, (None, b""))
-            if sender and cqe.res >= 0:
-                sender.sent.append(data[: cqe.res])
 
     def results(self, *requests: Request) -> list[int | str | None]:
         """Wait for the first CQE of each request."""
-        self._wait(lambda: [r for r in requests if r.result is None])
+        self._wait(requests, lambda request: request.result is not None)
         return [request.result for request in requests]
 
     def finish(self, *requests: Request) -> list[Request]:
         """Wait for every CQE of the requests, by default of all, and return them."""
         awaited = list(requests or self.ledger.requests.values())
-        self._wait(lambda: [request for request in awaited if not request.finished])
+        self._wait(awaited, lambda request: request.finished)
         return awaited
 
     def sleep_for(self, count: int) -> Callable[[], bool]:
@@ -190,16 +173,15 @@ class Ring:
 
     def locked_pages(self, guess: int = 0) -> int:
         """What sends and registered buffers hold of the user's limit. This lifts the limit."""
-        _, uid, own = self._instance
-        return locked_pages(self._guest, uid, own + guess) - own
+        return locked_pages(self._guest, self._uid, self._own + guess) - self._own
 
     def allow_locked_pages(self, pages: int) -> None:
-        size = (self._instance.own_pages + pages) * self._guest.page_size
+        size = (self._own + pages) * self._guest.page_size
         self._guest.limit_locked_memory(size, self._worker)
 
     def close(self) -> None:
         """Close the ring. What it was still owed is nobody's to read."""
-        self._closed = True
+        self._closed, self._own = True, 0
         self.queues.close()
         self._guest.timeline.append("close the ring")
 
@@ -208,42 +190,66 @@ class Ring:
         patience = self._guest.patience
         if self._worker and not self._worker.alive:
             return
-        if self._closed:
-            if not self.queues.gone(patience.seconds):
-                raise patience.expired("a closed ring is never freed")
-            patience.until(
-                lambda: not locked_pages(self._guest, self._instance.uid),
-                "locked memory stays charged for a closed ring",
-            )
-            return
-        self.finish()
-        if self.queues.has_buffers:
-            self.queues.unregister_buffers().finish()
-        self.submit()
-        if not self._worker:
+        if not self._closed:
+            self._collect_all(check)
+        elif not (self._lost() or self.queues.gone(patience.allowance(_KEPT))):
+            self._trial.undone = False
+            raise patience.expired(_KEPT)
+        if lost := self._lost():
+            # The kernel cannot free such a ring, and warns of that during some later test.
+            self._trial.undone = False
+            self._trial.memory.lost_sends += [request.buffers for request in lost]
+        elif not self._worker:
             patience.until(
                 lambda: not self.locked_pages(),
                 lambda: f"the ring's user stays charged with {self.locked_pages()} pages",
             )
-        self._in_order = True
+            self._in_order = not (self._closed or check.failures)
 
     def dispose(self) -> None:
         if self._worker or self.queues.process.channel.lost:
             return
         if self._in_order and self._guest not in _idle:
-            _idle[self._guest] = self._instance
-            return
-        if not self._closed:
+            _idle[self._guest] = self.queues, self._uid, self._own
+        elif not self._closed:
             self.close()
-        self.queues.gone(self._guest.patience.seconds)
+            self.queues.gone(0 if self._lost() else self._guest.patience.seconds)
+
+    def _collect_all(self, check: Checks) -> None:
+        for request in self.ledger.unfinished():
+            if isinstance(target := self._senders.get(request, (None,))[0], VsockFlow):
+                target.receiver.close()  # It keeps what it has not read.
+        with check:
+            self._wait([r for r in self.ledger.unfinished() if r.buffers], lambda r: r.finished)
+        if self.queues.has_buffers and not self._lost():
+            self.queues.unregister_buffers().finish()
+        with check:
+            self.finish()
+        self.submit()
+
+    def _lost(self) -> list[Request]:
+        return [request for request in self.ledger.unfinished() if request.written_off]
 
     def _push(self, request: Request, sqe: Sqe) -> Request:
         self.queues.push(sqe._replace(user_data=request.user_data))
-        size = f" {sum(map(len, request.buffers))} bytes" * bool(request.buffers)
+        size = f" {sum(map(len, request.buffers))} bytes" if request.buffers else ""
         self._guest.timeline.append(f"submit {request}{size}")
         return request
 
-    def _wait(self, owed: Callable[[], list[Request]]) -> None:
+    def _enter(self, request: Request) -> None:
+        if request.notified:
+            event = "notified, copied" if request.copied else "notified"
+        else:
+            event = f"{request.result}, F_MORE" if request.more else f"{request.result}"
+            if request in self._senders and isinstance(request.result, int):
+                sender, data = self._senders[request]
+                sender.sent.append(data[: request.result])
+        self._guest.timeline.append(f"{request}: {event}")
+
+    def _wait(self, requests: Sequence[Request], done: Callable[[Request], bool]) -> None:
+        def owed() -> list[Request]:
+            return [request for request in requests if not (done(request) or request.written_off)]
+
         def all_in() -> bool:
             if owed():
                 # A short wait, so that a missing wake-up fails its own test and no other.
@@ -254,7 +260,11 @@ class Ring:
             first = owed()[0]
             return f"no {'result' if first.result is None else 'notification'} for {first}"
 
-        self._guest.patience.until(all_in, failure)
+        try:
+            self._guest.patience.until(all_in, failure)
+        finally:
+            for request in owed():
+                request.written_off = True
 
     def _buffers(self, payload: Payload) -> Sequence[Buffer]:
         if isinstance(payload, bytes | int):
@@ -269,10 +279,3 @@ class Ring:
             if registered.overlaps(buffer):
                 return index
         return self.register(buffer)
-
-
-def _new_instance(guest: Guest) -> _Instance:
-    uid = guest.new_uid()
-    with acting_as(guest, uid):
-        queues = Queues(guest.agent)
-    return _Instance(queues, uid, locked_pages(guest, uid))

@@ -24,6 +24,8 @@ class Request:
     more: bool = False
     notified: bool = False
     copied: bool = False
+    written_off: bool = field(default=False, repr=False)
+    """Whether a failure has told of it. Nobody waits for it then."""
 
     def __str__(self) -> str:
         return f"{self.name} #{self.user_data}"
@@ -52,12 +54,13 @@ class UringLedger:
         request = self.requests.get(cqe.user_data)
         if request is None:
             raise KernelFailure(f"a CQE for no request: {cqe}")
-        if cqe.flags not in ((0, F_MORE, F_NOTIF) if request.buffers else (0,)):
-            raise KernelFailure(f"{request} has a CQE with flags {cqe.flags:#x}")
-        if cqe.flags == F_NOTIF:
-            self._enter_notification(request, cqe)
-        else:
-            self._enter_result(request, cqe)
+        try:
+            if cqe.flags not in ((0, F_MORE, F_NOTIF) if request.buffers else (0,)):
+                raise KernelFailure(f"{request} has a CQE with flags {cqe.flags:#x}")
+            (self._enter_notification if cqe.flags == F_NOTIF else self._enter_result)(request, cqe)
+        except KernelFailure:
+            request.written_off = True
+            raise
         return request
 
     def _enter_result(self, request: Request, cqe: Cqe) -> None:
@@ -76,11 +79,12 @@ class UringLedger:
         request.buffers = taken
 
     def _enter_notification(self, request: Request, cqe: Cqe) -> None:
+        legal = (0, USAGE_COPIED) if request.reports_usage else (0,)
         for wrong, what in (
             (request.result is None, "before its result"),
             (not request.more, "although its result lacks F_MORE"),
             (request.notified, "twice"),
-            (cqe.res not in (0, USAGE_COPIED * request.reports_usage), f"with res {cqe.res:#x}"),
+            (cqe.res not in legal, f"with res {cqe.res:#x}"),
         ):
             if wrong:
                 raise KernelFailure(f"{request} is notified {what}")

@@ -1,5 +1,6 @@
 """An io_uring instance in the guest: its two queues, as liburing would drive them."""
 
+import functools
 import mmap
 import os
 import select
@@ -11,13 +12,11 @@ from zcbed.guest.process import BackgroundCall, Call, Process
 from zcbed.guest.sockets import Socket
 
 ENTRIES = 256
-DEFER_TASKRUN = 1 << 12 | 1 << 13
-"""With SINGLE_ISSUER, which it needs."""
 
 _SUBMIT_ALL = 1 << 7
 _GETEVENTS, _EXT_ARG = 0x1, 0x8
 _OFF_SQES = 0x1000_0000
-_UNREGISTER_BUFFERS, _REGISTER_FILES, _REGISTER_BUFFERS2, _BUFFERS_UPDATE = 1, 2, 15, 16
+_UNREGISTER_BUFFERS, _REGISTER_FILES, _PROBE, _REGISTER_BUFFERS2, _BUFFERS_UPDATE = 1, 2, 8, 15, 16
 _SPARSE = 0x1
 _BUFFER_SLOTS = 256
 _ARENA_SIZE = 1 << 20
@@ -47,6 +46,15 @@ class Cqe(NamedTuple):
     user_data: int
     res: int
     flags: int
+
+
+@functools.lru_cache(maxsize=1)
+def last_opcode(process: Process) -> int:
+    # In a worker, since the end of a ring interrupts a system call of its owner.
+    with process.fork() as worker:
+        probe, ring = Struct("B15x", 0), worker.post("io_uring_setup", 1, bytes(120))
+        worker.call("io_uring_register", ring, _PROBE, probe, 0)
+    return int(probe.values[0])
 
 
 class Queues:

@@ -3,7 +3,7 @@
 import pytest
 
 from zcbed.options import declare_kernel_options, declare_machine_options, declare_suite_options
-from zcbed.plugin import fixtures, series
+from zcbed.plugin import fixtures, rings, series
 from zcbed.plugin.courier import Courier
 from zcbed.plugin.judge import Judge
 from zcbed.plugin.recorder import Recorder
@@ -33,4 +33,5 @@ def pytest_configure(config: pytest.Config) -> None:
     judge = Judge(testbed)
     for part in (fixtures, series, testbed, Selection(testbed), judge, Courier(testbed, judge)):
         config.pluginmanager.register(part)
+    config.pluginmanager.register(rings)
     config.pluginmanager.register(Recorder(testbed), "zcbed.recorder")

@@ -4,11 +4,10 @@ import enum
 import os
 import stat
 import struct
-from dataclasses import dataclass
 
 from zcbed.guest.arguments import Out
-from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import AT_FDCWD
+from zcbed.guest.sockets import Descriptor
 from zcbed.net.device import Device
 
 UNLIMITED = 2**31 - 1
@@ -26,65 +25,47 @@ class TapMode(enum.IntEnum):
     NAPI_FRAGS = 0x30
 
 
-@dataclass
-class Backend:
-    device: Device
-    fd: int
-    header_size: int
-    """Of the virtio header that the backend takes. With 0, vhost has to strip it."""
-    open: bool = True
+class Backend(Descriptor):
+    def __init__(self, device: Device, fd: int, header_size: int) -> None:
+        super().__init__(device.namespace.agent, fd)
+        self.device = device
+        self.header_size = header_size
+        """Of the virtio header that the backend takes. With 0, vhost has to strip it."""
 
     def set_send_buffer(self, size: int) -> None:
-        self._control(_TUNSETSNDBUF, struct.pack("i", size))
+        self.process.post("ioctl", self.fd, _TUNSETSNDBUF, struct.pack("i", size))
 
     def accept_offloads(self) -> None:
-        self._control(_TUNSETOFFLOAD, _CHECKSUM_AND_TSO)
+        self.process.post("ioctl", self.fd, _TUNSETOFFLOAD, _CHECKSUM_AND_TSO)
 
     def drop_egress(self, drop: bool) -> None:
         """Have a tap refuse what the kernel sends to it, with a filter for an unused address."""
-        self._control(_TUNSETTXFILTER, struct.pack("HH6s", 0, drop, b"\x02"))
+        self.process.post("ioctl", self.fd, _TUNSETTXFILTER, struct.pack("HH6s", 0, drop, b"\x02"))
 
     def read(self) -> bytes:
         """Take the next frame that the kernel has sent to this backend."""
         frame = Out(1 << 17, counted=True)
-        self.device.namespace.agent.call("read", self.fd, frame, frame.size)
+        self.process.call("read", self.fd, frame, frame.size)
         return frame.data[self.header_size :]
-
-    def close(self) -> None:
-        if self.open:
-            self.open = False
-            self.device.namespace.agent.post("close", self.fd)
-
-    def _control(self, request: int, argument: bytes | int) -> None:
-        self.device.namespace.agent.post("ioctl", self.fd, request, argument)
-
-
-def open_tap(
-    namespace: Namespace, name: str, header_size: int = 12, mode: TapMode = TapMode.PLAIN
-) -> Backend:
-    """Make a tap that lasts as long as its file."""
-    return _attach(Device(namespace, name), "/dev/net/tun", header_size, mode)
 
 
 def open_macvtap(device: Device, header_size: int = 12) -> Backend:
     # The nodes in /dev are named by interface index, which namespaces share.
     agent, node = device.namespace.agent, "/tmp/macvtap"
-    number = agent.read_file(f"{device.sysfs}/macvtap/tap{device.index}/dev")
-    agent.post("mknodat", AT_FDCWD, node, stat.S_IFCHR | 0o600, _device_number(number))
-    backend = _attach(device, node, header_size, TapMode.PLAIN)
+    major, minor = agent.read_file(f"{device.sysfs}/macvtap/tap{device.index}/dev").split(":")
+    agent.post("mknodat", AT_FDCWD, node, stat.S_IFCHR | 0o600, os.makedev(int(major), int(minor)))
+    backend = open_tap(device, header_size, node=node)
     agent.post("unlinkat", AT_FDCWD, node, 0)
     return backend
 
 
-def _device_number(text: str) -> int:
-    major, minor = map(int, text.split(":"))
-    return os.makedev(major, minor)
-
-
-def _attach(device: Device, node: str, header_size: int, mode: TapMode) -> Backend:
+def open_tap(
+    device: Device, header_size: int, mode: TapMode = TapMode.PLAIN, node: str = "/dev/net/tun"
+) -> Backend:
+    """With the default node, this makes a tap that lasts as long as its file."""
     agent = device.namespace.enter()
     file = agent.open(node, os.O_RDWR | os.O_NONBLOCK)
-    flags = _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR * bool(header_size) | mode
+    flags = _IFF_TAP | _IFF_NO_PI | mode | (_IFF_VNET_HDR if header_size else 0)
     agent.post("ioctl", file, _TUNSETIFF, struct.pack("16sH22x", device.name.encode(), flags))
     if header_size:
         agent.post("ioctl", file, _TUNSETVNETHDRSZ, struct.pack("i", header_size))

@@ -1,26 +1,23 @@
 """An open /dev/vhost-net."""
 
-import contextlib
+import enum
 import os
 import struct
+from typing import Any
 
-from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Out
-from zcbed.guest.process import BackgroundCall, Call, GuestError, Process
+from zcbed.guest.process import BackgroundCall, Call, Process
 
 F_VIRTIO_NET_HDR, F_INDIRECT_DESC, F_EVENT_IDX, F_VERSION_1 = (1 << n for n in (27, 28, 29, 32))
-
-SET_OWNER, RESET_OWNER = 0xAF01, 0xAF02
-SET_FEATURES, SET_MEM_TABLE = 0x4008AF00, 0x4008AF03
-SET_VRING_NUM, SET_VRING_ADDR, SET_VRING_BASE = 0x4008AF10, 0x4028AF11, 0x4008AF12
-SET_VRING_KICK, SET_VRING_CALL, SET_VRING_ERR = 0x4008AF20, 0x4008AF21, 0x4008AF22
-SET_VRING_BUSYLOOP_TIMEOUT, SET_BACKEND = 0x4008AF23, 0x4008AF30
 RX_QUEUE, TX_QUEUE = 0, 1
 
 
-def for_queue(value: int, queue: int = TX_QUEUE) -> bytes:
-    """struct vhost_vring_state, or vhost_vring_file."""
-    return struct.pack("Ii", queue, value)
+class Ioctl(enum.IntEnum):
+    SET_OWNER, RESET_OWNER = 0xAF01, 0xAF02
+    SET_FEATURES, SET_MEM_TABLE = 0x4008AF00, 0x4008AF03
+    SET_VRING_NUM, SET_VRING_ADDR, SET_VRING_BASE = 0x4008AF10, 0x4028AF11, 0x4008AF12
+    SET_VRING_KICK, SET_VRING_CALL, SET_VRING_ERR = 0x4008AF20, 0x4008AF21, 0x4008AF22
+    SET_VRING_BUSYLOOP_TIMEOUT, SET_BACKEND = 0x4008AF23, 0x4008AF30
 
 
 class VhostDevice:
@@ -38,21 +35,19 @@ class VhostDevice:
     def locked(self) -> bool:
         return self.waiting is not None and not self.waiting.done()
 
-    def worker(self) -> int:
-        """The thread that serves the device, if no other has got an owner since."""
-        newest = int(self.process.read_file("/proc/loadavg").split()[-1])
-        for thread in range(newest, 0, -1):
-            with contextlib.suppress(GuestError):
-                if self.process.read_file(f"/proc/{thread}/comm").startswith("vhost-"):
-                    return thread
-        raise KernelFailure("/dev/vhost-net has an owner, but no worker")
+    def arguments(
+        self, request: Ioctl, value: bytes | int | None = None, queue: int = TX_QUEUE
+    ) -> tuple[Call, int, bytes | None]:
+        """Those of an ioctl. A number goes into a vhost_vring_state or a vhost_vring_file."""
+        packed = struct.pack("Ii", queue, value) if isinstance(value, int) else value
+        return self.file, request, packed
 
-    def control(self, request: int, argument: bytes | None = None) -> None:
+    def control(self, request: Ioctl, *value: Any) -> None:
         """Queue an ioctl."""
-        self.process.post("ioctl", self.file, request, argument).name = f"ioctl {request:#x}"
+        self.process.post("ioctl", *self.arguments(request, *value)).name = f"VHOST_{request.name}"
 
-    def start(self, request: int, argument: bytes | None = None) -> BackgroundCall:
-        self.waiting = self.process.start("ioctl", self.file, request, argument)
+    def start(self, request: Ioctl, *value: Any) -> BackgroundCall:
+        self.waiting = self.process.start("ioctl", *self.arguments(request, *value))
         return self.waiting
 
     def queue_flush(self) -> None:
@@ -60,8 +55,8 @@ class VhostDevice:
 
         Unbinding a kick does that. The receive queue has no other use here.
         """
-        self.control(SET_VRING_KICK, for_queue(self._unused, RX_QUEUE))
-        self.control(SET_VRING_KICK, for_queue(-1, RX_QUEUE))
+        self.control(Ioctl.SET_VRING_KICK, self._unused, RX_QUEUE)
+        self.control(Ioctl.SET_VRING_KICK, -1, RX_QUEUE)
 
     def queue_kick(self) -> None:
         self.process.post("write", self.kick, struct.pack("Q", 1), 8)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from zcbed.errors import KernelFailure
 from zcbed.vhost.frames import ETHERNET_HEADER, Frame, serial_of
-from zcbed.zerocopy.memory import POISON
+from zcbed.zerocopy.memory import POISON, Buffer
 
 # Changes every byte, and never into poison.
 _OTHER_BYTE = bytes(byte ^ (0x01 if byte ^ 0xFF == POISON else 0xFF) for byte in range(256))
@@ -19,7 +19,12 @@ class Sent:
     """The frame as it was posted."""
     rewritten: bool = False
     returned: bool = False
-    arrivals: list[bytes] = field(default_factory=list)
+    written_off: bool = False
+    """Whether a failure has told of it. Nobody waits for it then, but it may still come."""
+    arrival: bytes | None = None
+    buffer: Buffer = field(init=False)
+    pieces: list[Buffer] = field(default_factory=list)
+    """The parts of `buffer` with the virtio header and the frame, one for each descriptor."""
 
     @property
     def new_data(self) -> bytes:
@@ -60,28 +65,32 @@ class Ledger:
         serial = serial_of(data)
         sent = self.sent[serial - 1] if serial and serial <= len(self.sent) else None
         if _POISON_RUN in data:
+            write_off([sent] if sent else [])
             what = sent or "a frame"
             raise KernelFailure(f"bytes written after {what} was returned reached the wire")
         if sent is None or not sent.frame.to.intact_on_wire:
             return
-        if sent.frame.lost or sent.frame.flaw:
+        if (sent.frame.lost or sent.frame.flaw) and not sent.written_off:
             raise KernelFailure(f"{sent} reached the wire, though it had to be dropped")
-        if sent.arrivals:
+        if sent.arrival:
             raise KernelFailure(f"{sent} reached the wire twice")
-        sent.arrivals.append(data)
+        sent.arrival = data
         self.arrived.append(sent)
         sent.copied_bytes(data)
 
     def due(self) -> list[Sent]:
         """The frames that have to get to the end of their routes."""
-        return [sent for sent in self.sent if not (sent.frame.lost or sent.frame.flaw)]
+        return [s for s in self.sent if not (s.frame.lost or s.frame.flaw or s.written_off)]
 
     def missing_on_wire(self) -> list[Sent]:
-        return [
-            sent
-            for sent in self.due()
-            if sent.frame.to.intact_on_wire and serial_of(sent.data) and not sent.arrivals
-        ]
+        named = (sent for sent in self.due() if serial_of(sent.data))
+        return [sent for sent in named if sent.frame.to.intact_on_wire and not sent.arrival]
+
+
+def write_off(frames: list[Sent]) -> list[Sent]:
+    for sent in frames:
+        sent.written_off = True
+    return frames
 
 
 def listing(frames: list[Sent]) -> str:

@@ -13,16 +13,16 @@ from pathlib import Path
 from zcbed.errors import ZcbedError
 from zcbed.guest.boot import MachineSpec, boot_command
 from zcbed.guest.channel import Channel
+from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.patience import Patience
 from zcbed.guest.sockets import inet_address
 from zcbed.machine.splats import last_lines
 from zcbed.machine.virtme import export_read_only
-from zcbed.net.hold import Hold, Lane
 from zcbed.net.lab import Lab
 from zcbed.vhost import links
-from zcbed.vhost.bench import ZEROCOPY_ON, check_mode
 from zcbed.vhost.frames import UDP_PORT
+from zcbed.vhost.host import ZEROCOPY_ON, VhostHost
 from zcbed.vhost.network import Network
 from zcbed.vhost.routes import BEYOND, SENDER_ADDRESSES, WIRE
 from zcbed.zerocopy.sender import Sender
@@ -33,63 +33,36 @@ _PORT_NAME = "zcbed.inner"
 _MS_BIND = 0x1000
 _INNER_MIB = 512
 _SLOWDOWN = 4
-_UDP_HEADERS = 42
-
-
-class NestedGuest:
-    """The inner guest's NIC is a tap on the outer guest's bridge."""
-
-    def __init__(self, network: Network, trial: Trial) -> None:
-        self._network = network
-        self._trial = trial
-        self._payloads: list[bytes] = []
-
-    def sender(self) -> Sender:
-        """A UDP socket of the inner guest, connected to a neighbour on the outer one's wire."""
-        guest = self._trial.guest
-        sock = self._trial.keep(guest.initial_namespace.socket())
-        sock.queue_connect(inet_address(BEYOND, UDP_PORT))
-        return Sender(guest, self._trial.memory, sock, socket.AF_INET)
-
-    def hold(self) -> Hold:
-        """Hold frames in the outer guest."""
-        return Hold(self._network.gate(WIRE), Lane.FIRST, self._trial.guest.timeline)
-
-    def received(self, count: int) -> list[bytes]:
-        """Wait for the next so many datagrams on the wire, and return their payloads."""
-
-        def arrived() -> bool:
-            self._payloads += (frame[_UDP_HEADERS:] for frame in self._network.read_wire())
-            return len(self._payloads) >= count
-
-        self._trial.guest.patience.until(
-            arrived, lambda: f"{len(self._payloads)} datagrams reached the wire, not {count}"
-        )
-        payloads, self._payloads = self._payloads, []
-        return payloads
 
 
 @contextlib.contextmanager
-def nested_guest(lab: Lab, *, zerocopy: bool) -> Iterator[NestedGuest]:
-    """Boot both guests. Afterwards, audit the inner one's memory and both kernels' logs."""
+def nested_guest(lab: Lab, check: Checks, zerocopy: bool) -> Iterator[tuple[VhostHost, Sender]]:
+    """Boot both guests, and audit both afterwards. The inner one's NIC is a tap on the bridge.
+
+    This gives the outer one, and a UDP socket of the inner one that is connected to the wire.
+    """
     with contextlib.ExitStack() as stack:
         address = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zcbed-")), "port")
         listener = stack.enter_context(socket.create_server(str(address), family=socket.AF_UNIX))
         own_lab = stack.enter_context(Lab(lab.kernel, _outer_spec(lab.spec, address)))
-        outer = own_lab.guest([ZEROCOPY_ON] * zerocopy)
+        outer = own_lab.guest([ZEROCOPY_ON] if zerocopy else [])
         lab.accel, lab.network = lab.accel or own_lab.accel, lab.network or own_lab.network
         port = stack.enter_context(listener.accept()[0])
-        check_mode(outer, zerocopy=zerocopy)
         outer.require("KVM_AMD")
-        network = Network(outer, "tap")
-        try:
-            inner = _boot_inner(outer, network, Channel(port, outer.agent.channel.call_numbers))
-            _connect(inner, network)
-            with Trial(inner) as trial:
-                yield NestedGuest(network, trial)
-            inner.check_health()
-        finally:
-            outer.check_health()
+        vhost = VhostHost(_audited(outer, stack, check), "tap", zerocopy=zerocopy)
+        inner = _boot_inner(outer, vhost.network, Channel(port, outer.agent.channel.call_numbers))
+        trial = _audited(inner, stack, check)
+        _connect(inner, vhost.network)
+        sock = inner.initial_namespace.socket()
+        sock.queue_connect(inet_address(BEYOND, UDP_PORT))
+        yield vhost, trial.audited(Sender(inner, trial.memory, sock, socket.AF_INET))
+
+
+def _audited(guest: Guest, stack: contextlib.ExitStack, check: Checks) -> Trial:
+    trial = Trial(guest, check=check)
+    trial.defer(guest.check_health)
+    stack.callback(trial.finish)
+    return trial
 
 
 def _outer_spec(spec: MachineSpec, address: Path) -> MachineSpec:

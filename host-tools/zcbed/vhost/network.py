@@ -34,11 +34,6 @@ _FEATURES = ("VHOST_NET", "TUN", "BRIDGE", "DUMMY", "NET_SCH_PRIO", "NET_SCH_PLU
 _FORWARDING = "3"
 _WIRE_HEADER = 10
 _VLAN_TYPE = b"\x81\x00"
-_SYSCTLS = {
-    "net.ipv4.conf.all.send_redirects": 0,
-    "net.ipv4.conf.default.send_redirects": 0,
-    "net.ipv4.ip_forward": 1,
-}
 
 _networks: weakref.WeakKeyDictionary[Guest, dict[BackendKind, "Network"]]
 _networks = weakref.WeakKeyDictionary()
@@ -64,12 +59,13 @@ class Network:
         self._names = (f"{kind}{number}" for number in itertools.count())
         self._gates: dict[str, Gate] = {}
         self._built: set[Route] = set()
-        for name, value in _SYSCTLS.items():
-            self.namespace.set_sysctl(name, value)
+        self.namespace.set_sysctl("net.ipv4.ip_forward", 1)
+        for devices in ("all", "default"):
+            self.namespace.set_sysctl(f"net.ipv4.conf.{devices}.send_redirects", 0)
         if guest.exists("/proc/sys/net/ipv6"):
             # With no link-local address, no device sends anything of its own.
             self.namespace.set_sysctl("net.ipv6.conf.default.addr_gen_mode", 1)
-        self.wire = open_tap(self.namespace, WIRE.name, _WIRE_HEADER)
+        self.wire = open_tap(self.device(WIRE.name), _WIRE_HEADER)
         self.wire.accept_offloads()
         self._build_bridge()
         self.backend = self.new_backend()
@@ -90,7 +86,7 @@ class Network:
                 [f"ip link add {name} link {lower.name} up type macvtap mode bridge"]
             )
             return open_macvtap(Device(lower.namespace, name), header_size)
-        backend = open_tap(self.namespace, name, header_size, mode)
+        backend = open_tap(self.device(name), header_size, mode)
         links.enslave(backend.device, self.bridge)
         self.set_up(backend.device, True)
         return backend
@@ -104,7 +100,7 @@ class Network:
         if route in self._built:
             return
         self._guest.require(*route.features)
-        self.namespace.configure(_in_few_processes([*route.setup, *_port_commands(route)]))
+        self._configure(_commands(route))
         if route.port:
             self._await_forwarding(self.device(route.name))
         self._built.add(route)
@@ -140,7 +136,7 @@ class Network:
         lines = [
             "ip link add bridge0 type bridge mcast_snooping 0",
             f"ip link set wire mtu {TAP_MTU} txqueuelen 4096",
-            *(line for route in routes for line in (*route.setup, *_port_commands(route))),
+            *(line for route in routes for line in _commands(route)),
             "ip link set wire type bridge_slave flood on",
             "ip link set bridge0 arp off up",
         ]
@@ -153,10 +149,14 @@ class Network:
         ]
         if self._guest.exists("/proc/sys/net/ipv6"):
             lines.append(f"ip address add {LOCAL_ADDRESSES[6]}/64 dev {local} nodad")
-        self.namespace.configure(_in_few_processes(lines))
+        self._configure(lines)
         for route in routes:
             self._await_forwarding(self.device(route.name))
         self._built.update(routes)
+
+    def _configure(self, lines: list[str]) -> None:
+        """In few processes: the other tools only need the devices that `ip` makes."""
+        self.namespace.configure(sorted(lines, key=lambda line: not line.startswith("ip ")))
 
     def _await_forwarding(self, port: Device) -> None:
         self._guest.patience.until(
@@ -165,16 +165,10 @@ class Network:
         )
 
 
-def _port_commands(route: Route) -> list[str]:
-    if not route.port:
-        return []
-    return [
+def _commands(route: Route) -> list[str]:
+    port = [
         f"ip link set {route.name} master bridge0 up",
         f"ip link set {route.name} type bridge_slave flood off",
         f"bridge fdb add {route.mac.hex(':')} dev {route.name} master static",
     ]
-
-
-def _in_few_processes(lines: list[str]) -> list[str]:
-    """The other tools only need the devices that `ip` makes."""
-    return sorted(lines, key=lambda line: not line.startswith("ip "))
+    return [*route.setup, *port] if route.port else [*route.setup]

@@ -6,7 +6,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from zcbed.errors import KernelFailure
+from zcbed.guest.checks import Checks
+from zcbed.vhost.frames import Flaw
 
 DESCRIPTOR = struct.Struct("<QIHH")
 NEXT, WRITE, INDIRECT = 1, 2, 4
@@ -22,7 +23,7 @@ class Segment(NamedTuple):
 
 def indirect_table(segments: Sequence[Segment]) -> bytes:
     return b"".join(
-        DESCRIPTOR.pack(address, size, flags | NEXT * (after < len(segments)), after)
+        DESCRIPTOR.pack(address, size, flags | NEXT if after < len(segments) else flags, after)
         for after, (address, size, flags) in enumerate(segments, 1)
     )
 
@@ -59,37 +60,34 @@ class Vring:
             struct.pack_into("<H", content, offset, self.available)
         return bytes(content)
 
-    def add(self, segments: Sequence[Segment], last_link: int | None = None) -> int:
-        """Make a chain available and return its head. `last_link` leaves the chain unended."""
+    def add(self, segments: Sequence[Segment], flaw: Flaw | None = None) -> int:
+        """Make a chain available and return its head. Two of the flaws leave it unended."""
         chain = [self._free.popleft() for _ in segments]
-        links = [*chain[1:], last_link]
+        last_links = {Flaw.LOOP: chain[0], Flaw.STRAY_LINK: self.size}
+        links = [*chain[1:], last_links.get(flaw) if flaw else None]
         for index, (address, size, flags), link in zip(chain, segments, links, strict=True):
-            fields = (address, size, flags | NEXT * (link is not None), link or 0)
+            fields = (address, size, flags if link is None else flags | NEXT, link or 0)
             DESCRIPTOR.pack_into(self.table, DESCRIPTOR.size * index, *fields)
         struct.pack_into("<H", self.heads, 2 * (self.available % self.size), chain[0])
         self.available = (self.available + 1) % 2**16
         self._chains[chain[0]] = chain
         return chain[0]
 
-    def next_head(self) -> int:
-        return self._free[0]
-
-    def take_used(self, used_ring: bytes) -> list[int]:
-        """Return the heads that the device has newly returned, or fail if it broke a rule."""
+    def take_used(self, used_ring: bytes, check: Checks) -> list[int]:
+        """Return the heads that the device has newly returned, and record each broken rule."""
         (index,) = struct.unpack_from("<H", used_ring, 2)
-        if (count := (index - self.used) % 2**16) > len(self._chains):
-            raise KernelFailure(
-                f"vhost returned {count} descriptors, but had only {len(self._chains)}"
-            )
-        heads = []
-        for position in range(self.used, self.used + count):
+        count, had, heads = (index - self.used) % 2**16, len(self._chains), []
+        if count > had:
+            check.breach(f"vhost returned {count} descriptors, but had only {had}")
+        for position in range(self.used, self.used + min(count, self.size)):
             offset = 4 + _USED_ELEMENT.size * (position % self.size)
             head, length = _USED_ELEMENT.unpack_from(used_ring, offset)
-            if head not in self._chains:
-                raise KernelFailure(f"vhost returned descriptor {head}, which it did not have")
-            if length:
-                raise KernelFailure(f"vhost claims to have written {length} bytes to a sent frame")
-            self._free += self._chains.pop(head)
-            heads.append(head)
+            if head in self._chains:
+                self._free += self._chains.pop(head)
+                heads.append(head)
+                if length:
+                    check.breach(f"vhost claims to have written {length} bytes to a sent frame")
+            elif count <= had:
+                check.breach(f"vhost returned descriptor {head}, which it did not have")
         self.used = index
         return heads

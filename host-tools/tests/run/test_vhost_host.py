@@ -8,6 +8,7 @@ import pytest
 from commands import CHECKOUT, outcomes, results, zcbed
 
 from zcbed.errors import KernelFailure
+from zcbed.guest.checks import Checks
 from zcbed.vhost.frames import Frame
 from zcbed.vhost.ledger import Ledger
 from zcbed.vhost.vring import Segment, Vring
@@ -41,16 +42,16 @@ def used_ring(ring, elements):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_ring_takes_back_any_order_across_both_wraps(seed):
-    rng, ring, out = random.Random(seed), Vring(8, 2**16 - 20), []
+    rng, ring, out, check = random.Random(seed), Vring(8, 2**16 - 20), [], Checks()
     for _ in range(100):
         while ring.room and rng.random() < 0.7:
             out.append(ring.add([Segment(0, 1)] * rng.randint(1, ring.room)))
         assert len(set(out)) == len(out)
         done = rng.sample(out, rng.randint(0, len(out)))
-        assert ring.take_used(used_ring(ring, [(head, 0) for head in done])) == done
+        assert ring.take_used(used_ring(ring, [(head, 0) for head in done]), check) == done
         out = [head for head in out if head not in done]
-    ring.take_used(used_ring(ring, [(head, 0) for head in out]))
-    assert (ring.room, ring.used) == (8, ring.available)
+    ring.take_used(used_ring(ring, [(head, 0) for head in out]), check)
+    assert (ring.room, ring.used, check.failures) == (8, ring.available, [])
 
 
 @pytest.mark.parametrize(
@@ -61,11 +62,13 @@ def test_ring_takes_back_any_order_across_both_wraps(seed):
         (lambda head: [(head, 2)], "written 2 bytes"),
     ],
 )
-def test_ring_notices_a_broken_rule(returned, complaint):
-    ring = Vring(8)
-    head, _ = (ring.add([Segment(0, 1)]) for _ in range(2))
-    with pytest.raises(KernelFailure, match=complaint):
-        ring.take_used(used_ring(ring, returned(head)))
+def test_ring_notices_a_broken_rule_once_and_goes_on(returned, complaint):
+    ring, check = Vring(8), Checks()
+    head, other = (ring.add([Segment(0, 1)]) for _ in range(2))
+    assert ring.take_used(used_ring(ring, returned(head)), check) == [head]
+    assert ring.take_used(used_ring(ring, [(other, 0)]), check) == [other]
+    [breach] = check.failures
+    assert complaint in str(breach)
 
 
 @pytest.mark.parametrize(
@@ -82,11 +85,11 @@ def test_ledger_notices_a_wrong_frame(arrivals, complaint):
     with pytest.raises(KernelFailure, match=complaint):
         for data in arrivals(ledger.enter(Frame())):
             ledger.saw(data)
+    assert ledger.missing_on_wire() == []
 
 
 @pytest.mark.slow
 def test_failure_during_a_hold_keeps_the_guest(tmp_path, debian):
-    shutil.copy(VHOST_TESTS / "conftest.py", tmp_path)
     (tmp_path / "test_mine.py").write_text(FAILS_DURING_A_HOLD)
     assert zcbed("run", "--out", "out", "test_mine.py").returncode == 1
     assert outcomes("out") == {"test_fails[tap]": "fail", "test_follows[tap]": "pass"}
