@@ -9,7 +9,9 @@ from pathlib import Path
 from zcbed.errors import ZcbedError
 from zcbed.kernel.arch import TARGETS, target_name
 from zcbed.kernel.model import DEFAULT_SPEC, KernelRequest
-from zcbed.report.model import NO_TOPOLOGY
+
+NO_TOPOLOGY = "none"
+"""Where a topology is named, this stands for the tests that use none."""
 
 AddOption = Callable[..., object]
 """argparse's `add_argument` or pytest's `addoption`."""

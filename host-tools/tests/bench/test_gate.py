@@ -53,19 +53,19 @@ def test_ring_is_shown_beside_the_posts_figures():
 @pytest.mark.parametrize(("factor", "status"), [(0.5, 0), (1.029, 0), (1.031, 1)])
 def test_each_phase_of_a_gated_row_is_gated(phase, factor, status):
     verdict = gate(load_measurement(STORED), changed(0, phase, factor), 3)
-    assert verdict.exit_status() == status
+    assert verdict.verdict.exit_status == status
     named = f"slower: closed, tcp, ipv4, zerocopy, 16384 B: {phase} "
     assert [line.startswith(named) for line in verdict.describe()] == [bool(status)]
 
 
 def test_a_row_through_the_nic_is_not_gated():
-    assert gate(load_measurement(STORED), changed(-1, "send", 2), 3).exit_status() == 0
+    assert gate(load_measurement(STORED), changed(-1, "send", 2), 3).verdict.exit_status == 0
 
 
 def test_a_gated_row_that_is_gone_is_no_pass():
     current = load_measurement(STORED)
     del current.rows[0]
-    assert gate(load_measurement(STORED), current, 3).exit_status() == 2
+    assert gate(load_measurement(STORED), current, 3).verdict.exit_status == 2
 
 
 def test_an_absent_counter_is_an_empty_field():

@@ -132,7 +132,7 @@ def test_five_boots_agree_and_a_comment_passes_each_time(busy_cores):
 
     base, boots = boot(), [boot("comment.patch") for _ in range(5)]
     for first, *others in zip(base, *boots, strict=True):
-        assert [gate(first, other, 3).exit_status() for other in others] == [0] * 5
+        assert [gate(first, other, 3).verdict.exit_status for other in others] == [0] * 5
         worst = max(
             (gate(a, b, 1).shifts[0] for a in others for b in others), key=lambda s: s.percent
         )

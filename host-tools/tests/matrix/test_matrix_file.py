@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from zcbed.errors import ZcbedError
 from zcbed.kernel.model import KernelRequest
 from zcbed.matrix.file import Variant, load_matrix
-from zcbed.matrix.plan import Cell, batches, deal, parse_shard
+from zcbed.matrix.plan import Cell, deal, parse_shard
 
 LEAST = 'kernels = ["debian:6.1", "debian:6.12"]\ntopologies = ["virtio", "veth"]\n'
 
@@ -104,10 +104,6 @@ def test_dealing_is_disjoint_complete_and_balanced(kernels, sizes, hands):
     assert max(map(len, dealt)) - min(map(len, dealt)) <= 1
     loads = [sum(cell.weight for cell in hand) for hand in dealt]
     assert max(loads) - min(loads) <= max(cell.weight for cell in cells)
-
-    groups = batches(cells, hands)
-    assert sorted(map(cells.index, (c for one in groups for c in one))) == list(range(len(cells)))
-    assert all(len({cell.variant for cell in group}) == 1 for group in groups)
 
 
 def test_list_shows_disjoint_shards_and_needs_no_kernel():

@@ -32,7 +32,7 @@ def test_send(flow, cell):
     with Path(__file__).with_name("ran").open("a") as log:
         print(cell.topology.name, file=log)
     if cell.topology.name == "veth" and pipe.exists():
-        pipe.write_text(str(os.getppid()))
+        pipe.write_text(str(os.getpid()))
         signal.pause()
     flow.send(1000)
     assert flow.completions()[0].copied

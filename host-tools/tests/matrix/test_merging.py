@@ -11,8 +11,8 @@ from scripted_runs import KERNEL, result, run_of, stored
 from zcbed.cli.main import main
 from zcbed.report.directory import write_reports
 from zcbed.report.model import OUTCOMES
+from zcbed.report.overview import Overview
 from zcbed.report.runset import MatrixInfo, RunSet, load_runs
-from zcbed.report.verdict import Verdict
 
 STORED = Path(__file__).with_name("matrix-v1.json")
 MARKUP = "<script>x</script> `a` | [b](c)\n```\n# d\0"
@@ -27,7 +27,7 @@ def shard(index, outcomes, *, of=2, matrix="m", name=None, kernel=KERNEL):
     info = MatrixInfo(id=matrix, kernels=["a", "b"], shards=of, present=[index])
     directory = Path(name or f"shard-{index}")
     directory.mkdir()
-    write_reports(directory, Verdict(RunSet(runs, info)))
+    write_reports(directory, Overview(RunSet(runs, info)))
     return str(directory)
 
 
@@ -144,7 +144,7 @@ def every_outcome():
         result(f"a/t.py::t[{name}-é{MARKUP}]", name, message=MARKUP, splat=MARKUP * 900)
         for name in OUTCOMES
     ]
-    write_reports(Path(), Verdict(RunSet({MARKUP: run_of(*tests, kernel=kernel), "b": run_of()})))
+    write_reports(Path(), Overview(RunSet({MARKUP: run_of(*tests, kernel=kernel), "b": run_of()})))
 
 
 def test_kcidb_report_fits_the_published_schema(every_outcome):

@@ -7,8 +7,8 @@ from playwright.sync_api import expect, sync_playwright
 from scripted_runs import result, run_of
 
 from zcbed.report.directory import write_reports
+from zcbed.report.overview import Overview
 from zcbed.report.runset import RunSet
-from zcbed.report.verdict import Verdict
 from zcbed.tools import find_tool
 
 MARKUP = "</script><img src=x onerror='document.title=1'><b id=injected>&amp;<!--"
@@ -49,7 +49,7 @@ def two_kernels(outcome):
 
 
 def test_a_failure_shows_its_evidence_as_text(show):
-    page = show(Verdict(two_kernels("fail")))
+    page = show(Overview(two_kernels("fail")))
     assert page.title() == "zcbed: FAIL: 2 pass, 1 FAIL"
     assert page.locator("#injected, img").count() == 0
     shown = page.locator("#list details[open] dd").all_inner_texts()
@@ -63,7 +63,7 @@ def test_a_failure_shows_its_evidence_as_text(show):
 
 
 def test_grid_and_filters_work_by_keyboard(show):
-    page = show(Verdict(two_kernels("fail")))
+    page = show(Overview(two_kernels("fail")))
     assert page.locator("#grid td").all_inner_texts() == ["1 pass", "1 pass", "not run", "1 FAIL"]
     for key in ("Tab", "Tab", "Tab", "Enter"):  # The link, then the grid's second cell.
         page.keyboard.press(key)
@@ -79,7 +79,7 @@ def test_grid_and_filters_work_by_keyboard(show):
 
 
 def test_changes_against_the_baseline(show):
-    page = show(Verdict.of(two_kernels("fail"), two_kernels("pass")))
+    page = show(Overview.of(two_kernels("fail"), two_kernels("pass")))
     expect(page.locator("h1")).to_contain_text("REGRESSION")
     page.get_by_label("Show").select_option("regressions")
     expect(page.locator("#list .change")).to_have_text(["regressed, was pass"])
@@ -87,7 +87,7 @@ def test_changes_against_the_baseline(show):
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_contrast(show, scheme):
-    page = show(Verdict(two_kernels("fail")))
+    page = show(Overview(two_kernels("fail")))
     page.emulate_media(color_scheme=scheme)
 
     def luminance(selector, style):
@@ -104,7 +104,7 @@ def test_contrast(show, scheme):
 
 def test_many_results_come_a_page_at_a_time(show):
     tests = [result(f"t.py::test[{number}]", "pass") for number in range(100_000)]
-    page = show(Verdict(RunSet.of(run_of(*tests))))
+    page = show(Overview(RunSet.of(run_of(*tests))))
     page.get_by_role("button", name="Show more").click()
     expect(page.locator("#list details")).to_have_count(400)
     page.get_by_label("Search").fill("[99999]")

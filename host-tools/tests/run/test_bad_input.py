@@ -7,7 +7,8 @@ import pytest
 from commands import BIN, ONE_TEST, finish, refusal, start, with_stand_in, zcbed
 from fake_kernels import bzimage, write
 
-from zcbed.report.directory import claim_directory
+from zcbed.cli.main import main
+from zcbed.report.directory import claimed
 
 FILES = {
     "empty": "",
@@ -19,6 +20,11 @@ FILES = {
     "option.toml": 'description = "x"\nnic.options.host_tso5 = false\n'
     '[[expect]]\nresult = "copied"\nreason = "x"\n',
     "test_syntax.py": "def test_(:\n",
+    "test_exit.py": "import sys\nsys.exit(0)\n",
+    "version.toml": f"version = {'9' * 5000}\n",
+    "dots.toml": "a." * 100_000 + "a = 1\n",
+    "repeat.toml": "[[fault]]\nname = 'x'\nkernels = '6.1'\ntests = 'x'\nreason = 'x'\n"
+    "symptom = 'a{99999999999}'\n",
     "test_import.py": "import zcbed.nowhere\n",
     "test_marker.py": 'from zcbed.testing import on\n@on("vetj")\ndef test_it(flow): ...\n',
 }
@@ -47,6 +53,10 @@ PATHS = "paths/test_copied_flag.py"
         (["notes.txt"], "no test matches"),
         (["test_syntax.py"], "SyntaxError"),
         (["test_import.py"], "No module named 'zcbed.nowhere'"),
+        (["test_exit.py"], "cannot load test_exit.py: it calls sys.exit()"),
+        (["--topology", "version.toml"], "version.toml: not valid TOML"),
+        (["--topology", "dots.toml"], "more than the limit of 100 parts"),
+        (["--list", "--known-faults", "repeat.toml"], "repeat.toml: fault #1.symptom"),
         (["test_marker.py"], "test_marker.py::test_it: unknown topology 'vetj'; did you mean"),
         (["--out", "notes.txt", PATHS], "is a file, not a directory"),
         (["--out", "notes.txt/below", PATHS], "cannot create --out"),
@@ -60,6 +70,26 @@ def test_run_refuses(tmp_path, debian, words, message):
     write(tmp_path, FILES)
     assert message in refusal("run", *words)
     assert (tmp_path / "notes.txt").read_text() == FILES["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("count", "message"),
+    [(None, "limit of 1024 MiB"), (20_000_000, "limit of 8,000,000"), (1_000_000, "is damaged")],
+)
+def test_absurd_results_are_refused_within_2_gb(count, message):
+    if count:
+        Path("results.json").write_text('{"tests": [' + "{}," * count + "{}]}")
+    else:
+        Path("results.json").symlink_to("/dev/zero")
+    done = finish(start("prlimit", "--as=2000000000", BIN / "zcbed", "compare", ".", "."))
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
+def test_a_mistake_of_ours_does_not_blame_the_kernel(monkeypatch, capsys):
+    monkeypatch.setattr("zcbed.cli.doctor.execute", lambda _: {}["missing"])
+    assert main(["doctor"]) == 2
+    assert capsys.readouterr().err.startswith("zcbed: internal error at test_bad_input.py:")
 
 
 def test_misspelt_command():
@@ -82,9 +112,8 @@ def test_refusal_keeps_the_results_of_an_earlier_run(tmp_path):
 
 
 def test_directory_of_a_live_run_is_refused(tmp_path):
-    release = claim_directory(tmp_path)
-    assert "another run is writing" in refusal("run", "--out", tmp_path, PATHS)
-    release()
+    with claimed(tmp_path):
+        assert "another run is writing" in refusal("run", "--out", tmp_path, PATHS)
 
 
 def test_cache_that_is_a_file(tmp_path):

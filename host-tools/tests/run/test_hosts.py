@@ -37,16 +37,17 @@ class WaitingRun:
         environment = {**os.environ, "READY": str(ready), "GO": str(go)}
         # A shell starts a background job, such as these tests may be, with SIGINT ignored.
         self.process = start(
-            "env", "--default-signal=INT", *command, env=environment, pass_fds=[ready, go]
+            "env", "--default-signal=INT,HUP", *command, env=environment, pass_fds=[ready, go]
         )
         os.close(ready)
         os.close(go)
 
     def qemu(self):
-        """Wait for the test, and return a pidfd of the run's only child."""
+        """Wait for the test, and return a pidfd of the run's last descendant."""
         assert os.read(self._ready, 1), finish(self.process)
-        pid = self.process.pid
-        (child,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        child = self.process.pid
+        while children := Path(f"/proc/{child}/task/{child}/children").read_text().split():
+            (child,) = children
         assert Path(f"/proc/{child}/comm").read_text().startswith("qemu")
         return os.pidfd_open(int(child))
 
@@ -99,8 +100,13 @@ def test_killed_run_leaves_nothing_and_its_neighbour_passes(waiting_run):
     assert load_run(Path("out")).machine.network == "virtio-net on bridged taps"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number",
+    [
+        signal.SIGHUP,
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGINT, signal.SIGTERM)),
+    ],
+)
 def test_interrupted_run_gives_no_verdict(waiting_run, number):
     run = waiting_run(BIN / "zcbed", "run", "--out", "out", "test_mine.py")
     qemu = run.qemu()
@@ -108,7 +114,7 @@ def test_interrupted_run_gives_no_verdict(waiting_run, number):
     done = finish(run.process)
     assert (done.returncode, done.stderr) == (2, "zcbed: interrupted\n")
     assert ends(qemu)
-    assert load_run(Path("out")).exit_status() == 2
+    assert load_run(Path("out")).verdict().exit_status == 2
 
 
 @pytest.mark.slow
@@ -116,7 +122,7 @@ def test_run_killed_while_it_fills_the_cache_leaves_it_usable(tmp_path, debian, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "my cache, shared"))
     words = ("run", "--kernel", debian.image, ONE_TEST)
     killing = with_stand_in(tmp_path / "bin", "depmod", "kill -9 $PPID")
-    assert zcbed(*words, env=killing).returncode == -signal.SIGKILL
+    assert "ended by signal 9" in zcbed(*words, env=killing).stderr
     assert list(tmp_path.glob("*/zcbed/roots/*.partial"))
     both = [start(BIN / "zcbed", *words) for _ in range(2)]
     assert [finish(process).returncode for process in both] == [0, 0]

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from commands import CHECKOUT, outcomes, refusal, results, zcbed
 from fake_kernels import write
-from zcbed.plugin.known_faults import FaultFile, KnownFaults
 
 from zcbed.errors import ZcbedError
+from zcbed.report.finding import Finding
+from zcbed.report.known_faults import FaultFile, KnownFaults
 from zcbed.report.model import Result
 from zcbed.schema import load_toml
 
@@ -49,8 +50,8 @@ def load(text):
 
 
 def excused(faults, version=(6, 12, 3), test="a/test_b.py::test_shows[veth-tcp]", **fields):
-    failure = Result(id=test, outcome="fail", message="the id is lost", **fields)
-    return faults.excuse(version, failure) == "lost-id"
+    failure = Finding(kind="check", **{"message": "the id is lost", **fields})
+    return faults.excuse(version, test, failure) == "lost-id"
 
 
 @pytest.fixture
@@ -80,8 +81,13 @@ def test_strict_makes_it_a_failure_that_keeps_its_name(run_with_faults):
 
 
 def test_warning_is_not_excused_by_the_tests_own_symptom():
-    assert not excused(load(fault()), splat="WARNING: CPU: 0 at skb_release_data")
-    assert excused(load(fault(symptom="skb_release_data")), splat="WARNING: at skb_release_data")
+    assert not excused(load(fault()), report="WARNING: CPU: 0 at skb_release_data")
+    assert excused(load(fault(symptom="skb_release_data")), report="WARNING: at skb_release_data")
+
+
+def test_symptom_that_takes_for_ever_is_named():
+    with pytest.raises(ZcbedError, match="fault 'lost-id': the symptom takes more than 1 s"):
+        excused(load(fault(symptom=r"(\w+\s?)+: lost$")), message="word" * 18)
 
 
 @pytest.mark.parametrize(

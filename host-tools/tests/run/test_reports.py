@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from zcbed.errors import ZcbedError
 from zcbed.report.directory import remove_earlier_run, write_run
+from zcbed.report.finding import Finding
 from zcbed.report.model import OUTCOMES, Result
 from zcbed.report.runset import load_run
 from zcbed.report.text import failures, summary
@@ -72,7 +73,7 @@ def test_unreadable_results(edit, message):
 )
 def test_exit_status(outcomes, selected, status):
     tests = [Result(id="a::b", outcome=outcome) for outcome in outcomes.split()]
-    assert run_with(tests, selected).exit_status() == status
+    assert run_with(tests, selected).verdict().exit_status == status
 
 
 @settings(
@@ -111,6 +112,30 @@ def test_any_text_stays_text_in_every_format(entries):
         assert re.fullmatch(shapes[test.outcome].format(number), line)
 
     assert not re.search("[\0\x1b\udcff]", "\n".join([*failures(run), *summary(run)]))
+
+
+def test_every_report_shows_every_finding():
+    test = Result(id="a.py::b", outcome="pass")
+    long_report = "WARNING: CPU: 0 first_report\n" + " frame+0x1/0x2\n" * 5000
+    test.enter(
+        [
+            Finding(kind="splat", message="complaint", report=long_report, known_fault="excuse"),
+            Finding(kind="splat", message="complaint", report="BUG: KASAN: second_report"),
+            Finding(kind="ledger", message="third_breach"),
+        ]
+    )
+    run = run_with([test])
+    write_run(Path(), run)
+    assert (test.outcome, test.known_fault, test.splat) == ("fail", None, test.findings[1].report)
+    names = ("results.json", "junit.xml", "results.ktap", "kcidb.json", "summary.md", "report.html")
+    for text in ("\n".join(failures(run)), *(Path(name).read_text() for name in names)):
+        assert all(word in text for word in ("first_report", "second_report", "third_breach"))
+    assert len(json.loads(Path("nipa.json").read_text())["results"][0]["crashes"]) == 2
+
+
+def test_run_that_stopped_early_is_not_green_in_junit():
+    write_run(Path(), run_with([Result(id="a::b", outcome="pass")], selected=5))
+    assert "1 of 5 tests" in ElementTree.parse("junit.xml").find(".//error").get("message")
 
 
 def test_new_run_removes_only_what_the_earlier_one_wrote(tmp_path):

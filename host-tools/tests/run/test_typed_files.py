@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from zcbed.plugin.known_faults import FaultFile
 
 from zcbed.errors import ZcbedError
 from zcbed.net.topology import TopologyFile, load_topologies, load_topology
+from zcbed.report.known_faults import FaultFile
 from zcbed.resources import data_path
 from zcbed.schema import load_toml
 

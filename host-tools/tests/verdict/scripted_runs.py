@@ -16,6 +16,7 @@ BOOT_PANIC = "the kernel panicked during boot"
 def result(test_id, outcome, **fields):
     """`known:NAME` and `fail:NAME` name a known fault."""
     outcome, _, fault = outcome.partition(":")
+    fields.setdefault("message", "" if outcome == "pass" else f"symptom {fault}")
     return Result(id=test_id, outcome=outcome, known_fault=fault or None, **fields)
 
 
@@ -46,7 +47,7 @@ class SymbolSuite(Suite):
 
     def run(self, subject, progress):
         kernel = resolve(subject.request, progress)
-        symbols, tests = kernel.vmlinux.read_bytes(), self.tests or ("test_a", "test_b")
+        symbols, tests = kernel.vmlinux.read_bytes(), sorted(self.plan.only or ("test_a", "test_b"))
         repeat = subject.directory.name.endswith("-repeat")
 
         def outcome(test):

@@ -48,7 +48,7 @@ def test_check(zcbed, tree, tmp_path, symbol, status, verdict):
     found, text, _ = zcbed("check", "--kernel", tree, "--patch", patch, "--out", out)
     assert (found, text) == (status, (out / "verdict.txt").read_text())
     assert f"Verdict:  {verdict}" in text
-    assert load_run(out / "patched").exit_status() == (symbol != "harmless")
+    assert load_run(out / "patched").verdict().exit_status == (symbol != "harmless")
 
 
 def test_check_reads_a_patch_from_a_pipe(zcbed, tree):

@@ -6,6 +6,7 @@ from scripted_runs import BOOT_PANIC, result, run_of, stored
 from zcbed.cli.main import main
 from zcbed.report.comparison import compare_runs
 from zcbed.report.comparison_text import describe_comparison
+from zcbed.report.finding import Finding
 
 OUTCOMES = [None, "pass", "fail", "known:A", "known:B", "fail:A", "skip", "error"]
 
@@ -28,8 +29,8 @@ def with_outcomes(*outcomes):
         ("fail", "fail", "stayed", 0),
         ("known:A", "known:A", "stayed", 0),
         ("known:A", "fail:A", "stayed", 0),
-        ("known:A", "known:B", "changed", 0),
-        ("fail", "known:A", "changed", 0),
+        ("known:A", "known:B", "regressed", 1),
+        ("fail", "known:A", "regressed", 1),
         ("skip", "skip", "stayed", 0),
         ("skip", "pass", "added", 0),
         (None, "pass", "added", 0),
@@ -45,7 +46,7 @@ def with_outcomes(*outcomes):
 def test_each_transition(before, after, kind, status):
     comparison = compare_runs(with_outcomes(before), with_outcomes(after))
     assert {c.id: c.kind for c in comparison.changes}["t.py::test[0]"] == kind
-    assert comparison.exit_status() == status
+    assert comparison.verdict().exit_status == status
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -55,14 +56,59 @@ def test_a_lost_pass_is_never_fine(pairs):
     comparison = compare_runs(before, after)
     assert len(comparison.changes) == 1 + sum(any(pair) for pair in pairs)
     if any(old == "pass" and new != "pass" for old, new in pairs):
-        assert comparison.exit_status()
+        assert comparison.verdict().exit_status
         assert "outcome:  pass -> " in "\n".join(describe_comparison(comparison))
     assert not compare_runs(after, after).of_kind("regressed")
 
 
-def test_a_failure_that_becomes_a_splat_regressed():
-    crash = run_of(result("t", "fail", splat="BUG: KASAN"))
-    assert compare_runs(run_of(result("t", "fail")), crash).exit_status() == 1
+def failing(*messages, **excuses):
+    """A run of one test with these findings. Those named in `excuses` are known faults."""
+    test = result("t.py::test", "pass")
+    test.enter(Finding(kind="ledger", message=m, known_fault=excuses.get(m)) for m in messages)
+    return run_of(test)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(*[st.lists(st.sampled_from("abcd"), unique=True)] * 2, st.sets(st.sampled_from("abcd")))
+def test_exactly_a_finding_that_the_base_lacks_is_a_regression(before, after, excused):
+    excuses = {message: f"fault-{message}" for message in excused}
+    comparison = compare_runs(failing(*before, **excuses), failing(*after, **excuses))
+    assert comparison.verdict().exit_status == bool(set(after) - set(before))
+    assert {f.message for f in comparison.changes[0].new_findings()} == set(after) - set(before)
+
+
+def test_compare_tells_reasons_apart_and_shows_them_all(tmp_path, capsys):
+    lost, again, other = (
+        stored(tmp_path / str(number), failing(*messages))
+        for number, messages in enumerate(
+            [["id 0 lost (waited 10.0 s)"], ["id 0 lost (waited 0.3 s)"], ["id 0 lost", "a leak"]]
+        )
+    )
+    assert (main(["compare", lost, again]), main(["compare", lost, other])) == (0, 1)
+    assert "before:   id 0 lost\n    happened: a leak" in capsys.readouterr().out
+
+
+def test_an_old_result_that_turns_from_a_warning_into_a_panic_regressed():
+    warning = "WARNING: CPU: 0 PID: 1 at net/a.c:1 f+0x1/0x2\nCall Trace:\n g+0x1/0x2\n"
+    before = run_of(result("t", "fail", message="the kernel reported a bug", splat=warning))
+    panic = f"{warning}Kernel panic - not syncing: sysrq"
+    after = run_of(result("t", "fail", message="the guest died", splat=panic))
+    (change,) = compare_runs(before, after).changes
+    assert [finding.kind for finding in change.new_findings()] == ["crash"]
+
+
+@pytest.mark.parametrize(
+    ("base_again", "patched_again", "kind"),
+    [
+        ("7 bytes lost", "9 bytes lost", "regressed"),
+        ("8 bytes lost", "6 bytes lost", "unconfirmed"),
+        ("8 bytes lost", "a leak", "regressed"),
+    ],
+)
+def test_numbers_that_vary_on_the_base_confirm_nothing(base_again, patched_again, kind):
+    first = compare_runs(failing("7 bytes lost"), failing("9 bytes lost"))
+    again = compare_runs(failing(base_again), failing(patched_again))
+    assert first.confirmed_by(again).changes[0].kind == kind
 
 
 @pytest.mark.parametrize(
@@ -75,7 +121,7 @@ def test_a_failure_that_becomes_a_splat_regressed():
     ids=["no boot", "stopped early", "all skipped"],
 )
 def test_two_equally_useless_runs_give_no_verdict(run):
-    assert compare_runs(run, run).exit_status() == 2
+    assert compare_runs(run, run).verdict().exit_status == 2
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,11 @@ from zcbed.matrix.file import Matrix, Variant
 from zcbed.matrix.plan import Cell, describe_tests
 from zcbed.matrix.shipping import ship
 from zcbed.matrix.store import finished_cell, save_cell
+from zcbed.options import NO_TOPOLOGY
 from zcbed.report.journal import Entry
 from zcbed.report.known_faults import KnownFaults
 from zcbed.report.merge import join_runs, moved
-from zcbed.report.model import NO_TOPOLOGY, KernelInfo, MachineInfo, Run
+from zcbed.report.model import KernelInfo, MachineInfo, Run
 from zcbed.report.text import describe_counts
 from zcbed.resources import digest
 

@@ -16,8 +16,7 @@ from zcbed.kernel.arch import target_name
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.recipe import PROFILES
 from zcbed.net.topology import Topology, load_topologies, shipped_names
-from zcbed.options import SuiteOptions
-from zcbed.report.model import NO_TOPOLOGY
+from zcbed.options import NO_TOPOLOGY, SuiteOptions
 from zcbed.report.runset import kernel_name
 from zcbed.schema import FirstVersion, OneOrMany, Table, Text, load_toml
 

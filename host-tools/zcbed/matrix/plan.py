@@ -12,7 +12,8 @@ from zcbed.engine.plan import Plan
 from zcbed.errors import ZcbedError
 from zcbed.kernel.model import KernelRequest
 from zcbed.matrix.file import Matrix, Variant
-from zcbed.report.model import NO_TOPOLOGY, Result
+from zcbed.options import NO_TOPOLOGY
+from zcbed.report.model import Result
 from zcbed.resources import data_path, digest
 
 _SETUP_IN_TESTS = 20

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from zcbed.report.model import NO_TOPOLOGY, OUTCOMES, Result
+from zcbed.options import NO_TOPOLOGY
+from zcbed.report.model import OUTCOMES, Result
 from zcbed.report.overview import Overview
 from zcbed.report.text import describe_counts, finding_parts, printable
 

@@ -17,8 +17,6 @@ from zcbed.schema import Record
 FORMAT_VERSION = 1
 RESULTS_FILE = "results.json"
 SIZE_LIMIT = 1 << 30
-NO_TOPOLOGY = "none"
-"""Where a topology is named, this stands for the tests that use none."""
 
 Outcome = Literal["pass", "fail", "known", "skip", "error"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)

@@ -5,9 +5,10 @@ import functools
 from dataclasses import dataclass, field
 
 from zcbed.errors import ZcbedError
+from zcbed.options import NO_TOPOLOGY
 from zcbed.report.comparison import Change, Comparison, compare_runs
 from zcbed.report.comparison_text import describe_comparison
-from zcbed.report.model import NO_TOPOLOGY, Outcome, Run, verdict_on
+from zcbed.report.model import Outcome, Run, verdict_on
 from zcbed.report.runset import RunSet
 from zcbed.report.text import aligned, describe_counts, failures, printable
 from zcbed.report.verdict import Verdict

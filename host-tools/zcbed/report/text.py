@@ -6,7 +6,8 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from zcbed.report.model import NO_TOPOLOGY, OUTCOMES, Outcome, Result, Run
+from zcbed.options import NO_TOPOLOGY
+from zcbed.report.model import OUTCOMES, Outcome, Result, Run
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _TIMELINE_SHOWN, _FAILURES_SHOWN, _NAMES_SHOWN = 12, 20, 8
