@@ -39,7 +39,8 @@ def report(figure: Figure, samples: list[Sample], b: float) -> bool:
     seconds = statistics.median(sample.seconds for sample in samples)
     ratio = statistics.median(sample.seconds / (sample.baseline_seconds or b) for sample in samples)
     peak = max(sample.peak_bytes for sample in samples)
-    misses = ["time"] * (ratio > figure.target) + ["memory"] * (peak >= figure.memory_target)
+    misses = ["time"] if ratio > figure.target else []
+    misses += ["memory"] if peak >= figure.memory_target else []
     verdict = f"MISSED ({', '.join(misses)})" if misses else "met"
     print(
         f"{figure.name:16}{seconds:7.1f} s{ratio:7.2f} {figure.unit:5}{figure.target:6.2f} "

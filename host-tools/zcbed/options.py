@@ -51,6 +51,7 @@ def declare_kernel_options(add: AddOption) -> None:
 
 
 def declare_machine_options(add: AddOption) -> None:
+    declare_boot_options(add)
     add(
         "--topology",
         action="append",
@@ -58,10 +59,10 @@ def declare_machine_options(add: AddOption) -> None:
         metavar="NAME|FILE",
         help="use only this topology; repeatable",
     )
-    declare_boot_options(add)
 
 
 def declare_boot_options(add: AddOption) -> None:
+    declare_kernel_options(add)
     add(
         "--append",
         action="append",
@@ -83,6 +84,7 @@ def declare_accel_option(add: AddOption) -> None:
 
 
 def declare_suite_options(add: AddOption, *strict_aliases: str) -> None:
+    declare_machine_options(add)
     add("--out", type=Path, metavar="DIR", help="write results, logs and captures here")
     add("--slow", action="store_true", help="also run the slow tests, such as the nested guest")
     add(
@@ -110,10 +112,6 @@ def kernel_request(args: argparse.Namespace) -> KernelRequest:
     )
 
 
-def boot_arguments(args: argparse.Namespace) -> tuple[str, ...]:
-    return tuple(" ".join(text.split()) for text in args.append if text.strip())
-
-
 @dataclass(frozen=True)
 class SuiteOptions:
     kernel: KernelRequest = KernelRequest()  # noqa: RUF009
@@ -133,15 +131,17 @@ class SuiteOptions:
 
     @classmethod
     def parsed(cls, args: argparse.Namespace) -> "SuiteOptions":
+        """An option that the command does not have keeps its default."""
+        given = vars(args)
         return cls(
             kernel_request(args),
-            tuple(args.topology),
-            boot_arguments(args),
+            tuple(given.get("topology", ())),
+            tuple(" ".join(text.split()) for text in args.append if text.strip()),
             args.accel,
-            args.out.expanduser().absolute() if args.out else None,
-            args.slow,
-            tuple(args.known_faults),
-            args.strict_faults,
+            args.out.expanduser().absolute() if given.get("out") else None,
+            given.get("slow", False),
+            tuple(given.get("known_faults", ())),
+            given.get("strict_faults", False),
         )
 
     @property

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import io
 import json
 import re
 import tomllib
@@ -123,15 +124,10 @@ TableT = TypeVar("TableT", bound=Table)
 
 def load_toml(path: Path, model: type[TableT]) -> TableT:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(SIZE_LIMIT + 1)
-        if len(text) > SIZE_LIMIT:
-            raise ZcbedError(f"{path}: larger than the limit of {SIZE_LIMIT >> 20} MiB")
+        text = io.StringIO(_read(path, SIZE_LIMIT).decode("utf-8-sig"), None).read()
         if _ENDLESS_KEY.search(text):
             raise ZcbedError(f"{path}: a key has more than the limit of {_KEY_PARTS_LIMIT} parts")
         return model.model_validate(tomllib.loads(text))
-    except OSError as error:
-        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ZcbedError(f"{path}: not UTF-8 text, as TOML must be") from error
     except pydantic.ValidationError as error:
@@ -145,27 +141,33 @@ StoredT = TypeVar("StoredT")
 
 def load_json(path: Path, newest: int, limit: int, parse: Callable[[Any], StoredT]) -> StoredT:
     """`newest` is the highest format version that this release reads."""
+    content = _read(path, limit)
+    if content.count(b"{") + content.count(b"[") > _RECORDS_LIMIT:
+        raise ZcbedError(f"{path}: more than the limit of {_RECORDS_LIMIT:,} objects and lists")
     try:
-        content = bytearray()
-        with path.open("rb") as file:  # A pipe or a device has no size to ask for.
-            while len(content) <= limit and (chunk := file.read(1 << 20)):
-                content += chunk
-        if len(content) > limit:
-            raise ZcbedError(f"{path}: larger than the limit of {limit >> 20} MiB")
-        if content.count(b"{") + content.count(b"[") > _RECORDS_LIMIT:
-            raise ZcbedError(f"{path}: more than the limit of {_RECORDS_LIMIT:,} objects and lists")
         stored = json.loads(content)
-        del content
+        content.clear()
         version = stored.get("version") if isinstance(stored, dict) else None
         if isinstance(version, int) and version > newest:
             raise ZcbedError(f"{path} has format version {version}; upgrade zcbed to read it")
         return parse(stored)
-    except OSError as error:
-        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
     except pydantic.ValidationError as error:
         raise ZcbedError(f"{path} is damaged: {describe(error)}") from error
     except (ValueError, RecursionError) as error:
         raise ZcbedError(f"{path} is damaged: {error}") from error
+
+
+def _read(path: Path, limit: int) -> bytearray:
+    content = bytearray()
+    try:
+        with path.open("rb") as file:  # A pipe or a device has no size to ask for.
+            while len(content) <= limit and (chunk := file.read(1 << 20)):
+                content += chunk
+    except OSError as error:
+        raise ZcbedError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > limit:
+        raise ZcbedError(f"{path}: larger than the limit of {limit >> 20} MiB")
+    return content
 
 
 def describe(error: pydantic.ValidationError) -> str:

@@ -6,7 +6,7 @@ import pytest
 from fake_kernels import write
 
 from zcbed.kernel.gcov import add_hits, keep_notes, zerocopy_functions
-from zcbed.report.coverage import describe_functions, describe_patch, measure
+from zcbed.report.coverage import describe_coverage, describe_patch, measure
 from zcbed.resources import data_path
 
 FILE = "net/core/skbuff.c"
@@ -58,7 +58,7 @@ def test_guests_add_up_and_missed_lines_are_named(guest_counters, tmp_path):
     for arguments in (["a"], []):
         add_hits(hits, tmp_path / "notes", guest_counters(*arguments))
     coverage = measure(tmp_path / "notes", hits, {FILE: range(5, 13), "README": [1]})
-    assert describe_functions(coverage) == [
+    assert describe_coverage(coverage) == [
         f"{FILE}: skb_copy_ubufs(): 5 of 6 lines reached (83.3%)",
         "  missed 9: total += 3;",
         "Coverage of the zerocopy functions: 5 of 6 lines reached (83.3%)",

@@ -14,21 +14,13 @@ from zcbed.cli.options import progress
 from zcbed.errors import ZcbedError
 from zcbed.kernel.resolve import resolve
 from zcbed.machine.virtme import qemu_version
-from zcbed.options import (
-    AddOption,
-    SuiteOptions,
-    boot_arguments,
-    declare_boot_options,
-    declare_kernel_options,
-    kernel_request,
-)
+from zcbed.options import AddOption, SuiteOptions, declare_boot_options
 from zcbed.report.directory import make_directory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("name", nargs="?", metavar="NAME", help="without one, list the benchmarks")
-    declare_kernel_options(add)
     declare_boot_options(add)
     add("--meter", choices=UNITS, default="instructions", type=str.lower, help="what to count")
     add("--functions", action="store_true", help="send-size: also find the top kernel functions")
@@ -65,7 +57,7 @@ def execute(args: argparse.Namespace) -> int:
     benchmark = find_benchmark(args.name)
     if args.functions and benchmark.name != "send-size":
         raise ZcbedError("--functions belongs to the benchmark send-size")
-    options = SuiteOptions(kernel_request(args), append=boot_arguments(args), accel=args.accel)
+    options = SuiteOptions.parsed(args)
     baseline = args.baseline and load_measurement(args.baseline)
     if baseline:
         check_comparable(baseline, benchmark=benchmark.name, meter=args.meter)

@@ -2,8 +2,8 @@
 
 import argparse
 
-from zcbed.cli.check import add_suite_arguments, publish, result_directory, selected_suite
-from zcbed.cli.options import progress
+from zcbed.cli.check import publish, result_directory, selected_suite
+from zcbed.cli.options import add_plan_arguments, progress
 from zcbed.errors import ZcbedError
 from zcbed.kernel.spec import parse_repository
 from zcbed.report.comparison_text import describe_comparison
@@ -14,7 +14,7 @@ INTERMIXED = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_suite_arguments(parser)
+    add_plan_arguments(parser)
     parser.add_argument("--good", required=True, metavar="REV", help="a commit that passes")
     parser.add_argument("--bad", metavar="REV", help="a later commit that fails (default: HEAD)")
 

@@ -2,12 +2,13 @@
 
 import argparse
 
-from zcbed.cli.options import add_kernel_options, kernel_request, progress
+from zcbed.cli.options import progress
 from zcbed.kernel.resolve import resolve
+from zcbed.options import declare_kernel_options, kernel_request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_kernel_options(parser)
+    declare_kernel_options(parser.add_argument)
 
 
 def execute(args: argparse.Namespace) -> int:

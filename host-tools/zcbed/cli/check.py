@@ -8,24 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from zcbed.cli.bench import declare_threshold, parse_threshold
-from zcbed.cli.options import progress
+from zcbed.cli.options import add_plan_arguments, progress
 from zcbed.engine.plan import Plan
 from zcbed.kernel.series import rereadable
-from zcbed.options import (
-    SuiteOptions,
-    declare_kernel_options,
-    declare_machine_options,
-    declare_suite_options,
-)
+from zcbed.options import SuiteOptions
 from zcbed.report.directory import make_directory, write_file
 from zcbed.report.verdict import Verdict
 from zcbed.verdict.costs import CostExamination
-from zcbed.verdict.patches import (
-    Examination,
-    describe_verdicts,
-    judge_patches,
-    patch_coverage,
-)
+from zcbed.verdict.patches import Examination, describe_verdicts, judge_patches, patch_coverage
 from zcbed.verdict.suite import Suite
 
 INTERMIXED = True
@@ -33,7 +23,7 @@ VERDICT_FILE = "verdict.txt"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_suite_arguments(parser)
+    add_plan_arguments(parser)
     parser.add_argument("--each", action="store_true", help="judge every patch of the series")
     parser.add_argument("--bench", action="store_true", help="also gate the cost in instructions")
     declare_threshold(parser.add_argument)
@@ -61,16 +51,6 @@ def _examinations(args: argparse.Namespace, suite: Suite) -> list[Examination]:
     costs = CostExamination(suite.plan.options, parse_threshold(args.threshold), progress)
     examinations: list[Examination] = [patch_coverage] if args.coverage else []
     return [*examinations, costs] if args.bench else examinations
-
-
-def add_suite_arguments(parser: argparse.ArgumentParser) -> None:
-    declare_kernel_options(parser.add_argument)
-    declare_machine_options(parser.add_argument)
-    declare_suite_options(parser.add_argument, "--strict")
-    parser.add_argument("-k", dest="keyword", metavar="EXPR", help="select tests, as pytest does")
-    parser.add_argument(
-        "tests", nargs="*", metavar="TEST_PATH", help="files, directories or ids (default: all)"
-    )
 
 
 def selected_suite(args: argparse.Namespace) -> Suite:

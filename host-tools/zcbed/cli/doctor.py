@@ -132,5 +132,5 @@ def _kvm() -> Finding:
     if obstacle is None:
         return Finding("ok", "/dev/kvm opens; it is used unless a guest fails to start on it")
     locked_out = os.path.exists("/dev/kvm") and not os.access("/dev/kvm", os.R_OK | os.W_OK)
-    remedy = "sudo adduser $USER kvm, and log in again" * locked_out
+    remedy = "sudo adduser $USER kvm, and log in again" if locked_out else ""
     return Finding("limited", f"{obstacle}; guests are emulated, which is slower", remedy)

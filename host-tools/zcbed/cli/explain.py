@@ -11,13 +11,7 @@ from zcbed.explain.text import LEGEND, describe_survey
 from zcbed.kernel.resolve import resolve
 from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import FAMILIES, PROTOCOLS, load_topologies, shipped_names
-from zcbed.options import (
-    SuiteOptions,
-    boot_arguments,
-    declare_kernel_options,
-    declare_machine_options,
-    kernel_request,
-)
+from zcbed.options import SuiteOptions, declare_machine_options
 from zcbed.report.directory import make_directory, write_file
 
 _SIZE_RANGE = f"from {SIZES[0]} to {SIZES[-1]}"
@@ -25,7 +19,6 @@ _SIZE_RANGE = f"from {SIZES[0]} to {SIZES[-1]}"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    declare_kernel_options(add)
     declare_machine_options(add)
     add("--protocol", choices=PROTOCOLS, type=str.lower, help="default: both")
     add("--family", choices=FAMILIES, type=str.lower, help="default: both")
@@ -42,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    options = SuiteOptions(kernel_request(args), append=boot_arguments(args), accel=args.accel)
+    options = SuiteOptions.parsed(args)
     topologies = load_topologies(args.topology or shipped_names()).values()
     wanted = Selection(
         [args.protocol] if args.protocol else PROTOCOLS,

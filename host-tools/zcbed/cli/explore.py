@@ -12,19 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zcbed.cli.options import progress
-from zcbed.errors import MissingFeature, ZcbedError
+from zcbed.errors import MissingFeature
 from zcbed.explore.search import Failure, search
 from zcbed.guest.guest import KernelBug
 from zcbed.kernel.resolve import resolve
-from zcbed.net.lab import Lab, checked_machine
+from zcbed.net.lab import GUEST_TROUBLE, Lab, checked_machine
 from zcbed.net.topology import FAMILIES, PROTOCOLS, Topology, load_topologies, shipped_names
-from zcbed.options import (
-    SuiteOptions,
-    boot_arguments,
-    declare_kernel_options,
-    declare_machine_options,
-    kernel_request,
-)
+from zcbed.options import SuiteOptions, declare_machine_options
 from zcbed.plugin.testbed import Cell
 from zcbed.report.directory import make_directory, write_file
 from zcbed.zerocopy.trial import Trial
@@ -46,7 +40,6 @@ def test_explored(trial, cell):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    declare_kernel_options(add)
     declare_machine_options(add)
     add("--minutes", type=_minutes, default=5, metavar="N", help="how long to search (default: 5)")
     add("--seed", type=int, metavar="S", help="repeat a search (default: a new one)")
@@ -54,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    options = SuiteOptions(kernel_request(args), append=boot_arguments(args), accel=args.accel)
+    options = SuiteOptions.parsed(args)
     topologies = list(load_topologies(args.topology or shipped_names()).values())
     make_directory(out := args.out.expanduser())
     seed = random.randrange(10**6) if args.seed is None else args.seed
@@ -91,20 +84,18 @@ def execute(args: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _trial(lab: Lab, topology: Topology) -> Iterator[Trial]:
     """A walk that fails leaves nothing to the next: not its path, nor a guest that complained."""
-    guest = lab.guest()
     try:
-        path = lab.path(topology)
-        with Trial(guest := path.guest, path) as trial:
-            yield trial
-        guest.check_health()
-    except (AssertionError, OSError) as failure:
+        with lab.watching_health():
+            path = lab.path(topology)
+            with Trial(path.guest, path) as trial:
+                yield trial
+    except KernelBug:
+        lab.discard_guest()
+        raise
+    except (AssertionError, OSError):
         try:
-            guest.check_health()
             lab.discard_path()
-        except (AssertionError, OSError, ZcbedError):
-            lab.discard_guest()
-            raise
-        if isinstance(failure, KernelBug):
+        except GUEST_TROUBLE:
             lab.discard_guest()
         raise
 

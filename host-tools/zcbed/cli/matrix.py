@@ -11,11 +11,7 @@ from zcbed.matrix.execution import Execution
 from zcbed.matrix.file import load_matrix
 from zcbed.matrix.plan import matrix_id, parse_shard, plan_cells, shard_of
 from zcbed.options import declare_accel_option
-from zcbed.report.directory import (
-    claimed,
-    remove_earlier_run,
-    write_reports,
-)
+from zcbed.report.directory import claimed, remove_earlier_run, write_reports
 from zcbed.report.overview import Overview, pair_names
 from zcbed.report.runset import MatrixInfo, RunSet, load_runs
 from zcbed.report.text import aligned, printable

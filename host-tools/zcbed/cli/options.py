@@ -3,13 +3,14 @@
 import argparse
 import sys
 
-from zcbed.options import declare_kernel_options, kernel_request
-
-__all__ = ["add_kernel_options", "kernel_request", "progress"]
+from zcbed.options import declare_suite_options
 
 
-def add_kernel_options(parser: argparse.ArgumentParser) -> None:
-    declare_kernel_options(parser.add_argument)
+def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    declare_suite_options(add, "--strict")
+    add("-k", dest="keyword", metavar="EXPR", help="select tests, as pytest does")
+    add("tests", nargs="*", metavar="TEST_PATH", help="files, directories or ids (default: all)")
 
 
 def progress(text: str) -> None:

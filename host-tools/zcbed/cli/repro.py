@@ -9,13 +9,7 @@ from zcbed.guest.process import GuestError
 from zcbed.kernel.resolve import resolve
 from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import FAMILIES, Topology, load_topologies
-from zcbed.options import (
-    SuiteOptions,
-    boot_arguments,
-    declare_kernel_options,
-    declare_machine_options,
-    kernel_request,
-)
+from zcbed.options import SuiteOptions, declare_machine_options
 from zcbed.report.directory import make_directory
 from zcbed.repro.catalog import SCENARIOS, find_scenario
 from zcbed.repro.evidence import perform
@@ -27,7 +21,6 @@ _STATUS = {"reproduced": 0, "not reproduced": 1, "control failed": 2}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="NAME", help="without one, list the scenarios")
-    declare_kernel_options(parser.add_argument)
     declare_machine_options(parser.add_argument)
     parser.add_argument(
         "--family", choices=FAMILIES, default="ipv4", type=str.lower, help="default: ipv4"
@@ -48,7 +41,7 @@ def execute(args: argparse.Namespace) -> int:
         return 0
     scenario = find_scenario(args.name)
     topology = _choose_topology(scenario, args.topology)
-    options = SuiteOptions(kernel_request(args), append=boot_arguments(args), accel=args.accel)
+    options = SuiteOptions.parsed(args)
     kernel = resolve(options.kernel, progress)
     make_directory(out := args.out.expanduser())
     try:

@@ -2,17 +2,12 @@
 
 import argparse
 
-from zcbed.cli.options import progress
+from zcbed.cli.options import add_plan_arguments, progress
 from zcbed.engine.dispatch import Job
 from zcbed.engine.local import Interrupted, carry_out, collect
 from zcbed.engine.plan import Plan, checked_jobs
 from zcbed.kernel.spec import parse_spec
-from zcbed.options import (
-    SuiteOptions,
-    declare_kernel_options,
-    declare_machine_options,
-    declare_suite_options,
-)
+from zcbed.options import SuiteOptions
 from zcbed.report.journal import Entry
 from zcbed.report.text import failures, printable, summary
 
@@ -23,22 +18,12 @@ INTERMIXED = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    declare_kernel_options(parser.add_argument)
-    declare_machine_options(parser.add_argument)
-    declare_suite_options(parser.add_argument, "--strict")
-    parser.add_argument("-k", dest="keyword", metavar="EXPR", help="select tests, as pytest does")
-    parser.add_argument("-x", dest="stop", action="store_true", help="stop at the first failure")
-    parser.add_argument(
-        "--jobs",
-        type=int,
-        metavar="N",
-        help="guests at once (default: 2 for the whole suite, else 1)",
-    )
-    parser.add_argument("-v", dest="verbose", action="store_true", help="name each test")
-    parser.add_argument("--list", action="store_true", help="list the tests and boot nothing")
-    parser.add_argument(
-        "tests", nargs="*", metavar="TEST_PATH", help="files, directories or ids (default: all)"
-    )
+    add_plan_arguments(parser)
+    add = parser.add_argument
+    add("-x", dest="stop", action="store_true", help="stop at the first failure")
+    add("--jobs", type=int, metavar="N", help="guests at once (default: 2 for all tests, else 1)")
+    add("-v", dest="verbose", action="store_true", help="name each test")
+    add("--list", action="store_true", help="list the tests and boot nothing")
 
 
 def execute(args: argparse.Namespace) -> int:

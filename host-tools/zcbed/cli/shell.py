@@ -22,14 +22,8 @@ from zcbed.machine.virtme import export_read_only
 from zcbed.net.lab import Lab
 from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Topology, load_topology
-from zcbed.options import (
-    SuiteOptions,
-    boot_arguments,
-    declare_kernel_options,
-    declare_machine_options,
-    kernel_request,
-)
-from zcbed.report.coverage import describe_functions, describe_patch, measure
+from zcbed.options import SuiteOptions, declare_machine_options
+from zcbed.report.coverage import describe_coverage, measure
 from zcbed.report.text import printable
 from zcbed.tools import search_path
 
@@ -40,7 +34,6 @@ _DEBUGGER_SECONDS = 2 * 86400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    declare_kernel_options(parser.add_argument)
     declare_machine_options(parser.add_argument)
     parser.add_argument(
         "--gdb", action="store_true", help="let gdb attach; a COMMAND waits for its `continue`"
@@ -55,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
     if len(args.topology) > 1:
         raise ZcbedError("a shell has one --topology")
     topology = load_topology(args.topology[0] if args.topology else "virtio")
-    options = SuiteOptions(kernel_request(args), append=boot_arguments(args))
+    options = SuiteOptions.parsed(args)
     kernel = resolve(options.kernel, progress)
     if kernel.architecture.cross_prefix:
         raise ZcbedError(f"a shell runs the host's programs, which {kernel.arch} cannot")
@@ -66,7 +59,7 @@ def execute(args: argparse.Namespace) -> int:
         if stub:
             chardev = f"socket,id=gdb,path={str(stub).replace(',', ',,')},server=on,wait=off"
             qemu += ["-chardev", chardev, "-gdb", "chardev:gdb"]
-        append = (*["nokaslr"] * args.gdb, *options.append)
+        append = ("nokaslr", *options.append) if args.gdb else options.append
         spec = MachineSpec(args.accel, append, qemu_arguments=tuple(qemu))
         with Lab(kernel, spec, [topology]) as lab:
             try:
@@ -161,8 +154,7 @@ def _report_coverage(guest: Guest) -> None:
         hits: LineHits = {}
         add_hits(hits, sources, gcov_counters(guest))
         coverage = measure(sources, hits, guest.kernel.changed_lines)
-        lines = [*describe_functions(coverage, missed_lines=False), *describe_patch(coverage)]
-        print("\n".join(lines), file=sys.stderr)
+        print(*describe_coverage(coverage, brief=True), sep="\n", file=sys.stderr)
 
 
 def _decoded(lab: Lab, bug: KernelBug) -> str:

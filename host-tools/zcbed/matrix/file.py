@@ -33,7 +33,7 @@ def _as_table(kernel: Any) -> Any:
 
 
 def _as_series(patches: Any) -> Any:
-    return [patches] * bool(patches.strip()) if isinstance(patches, str) else patches
+    return list(filter(str.strip, [patches])) if isinstance(patches, str) else patches
 
 
 def _not_empty(entries: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -105,7 +105,7 @@ def load_matrix(path: Path) -> Matrix:
     try:
         sources = _topology_sources(file, home)
         topologies = load_topologies(source for source in sources if source != NO_TOPOLOGY)
-        names = [*topologies, *[NO_TOPOLOGY] * (NO_TOPOLOGY in sources)]
+        names = [*topologies, NO_TOPOLOGY] if NO_TOPOLOGY in sources else list(topologies)
         variants = _distinct(_variants(file, home, names))
         if not variants:
             raise ZcbedError("the exclusions leave the matrix empty")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from zcbed.options import declare_kernel_options, declare_machine_options, declare_suite_options
+from zcbed.options import declare_suite_options
 from zcbed.plugin import fixtures, rings, series
 from zcbed.plugin.courier import Courier
 from zcbed.plugin.judge import Judge
@@ -20,8 +20,6 @@ _MARKERS = (
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("zcbed", "zerocopy testbed")
-    declare_kernel_options(group.addoption)
-    declare_machine_options(group.addoption)
     declare_suite_options(group.addoption)
 
 

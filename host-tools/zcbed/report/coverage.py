@@ -59,14 +59,15 @@ def measure(sources: Path, hits: LineHits, changed: Mapping[str, Sequence[int]])
     return Coverage(functions=functions, patch=patch)
 
 
-def describe_functions(coverage: Coverage, *, missed_lines: bool = True) -> list[str]:
+def describe_coverage(coverage: Coverage, *, brief: bool = False) -> list[str]:
     lines = []
     for region in coverage.functions:
-        if region.missed and missed_lines:
+        # Whoever tests a patch wants its lines, not a page about other code.
+        if region.missed and not (brief or coverage.patch):
             lines.append(f"{region.file}: {region.function}(): {_share([region])}")
             lines += (f"  missed {line.number}: {line.text}" for line in region.missed)
     lines.append(f"Coverage of the zerocopy functions: {_share(coverage.functions)}")
-    return [printable(line) for line in lines]
+    return [*map(printable, lines), *describe_patch(coverage)]
 
 
 def describe_patch(coverage: Coverage) -> list[str]:

@@ -8,11 +8,7 @@ from zcbed.kernel.gcov import LineHits
 from zcbed.kernel.model import Kernel
 from zcbed.options import SuiteOptions
 from zcbed.report import coverage
-from zcbed.report.directory import (
-    remove_earlier_run,
-    write_file,
-    write_run,
-)
+from zcbed.report.directory import remove_earlier_run, write_file, write_run
 from zcbed.report.known_faults import KnownFaults
 from zcbed.report.model import KernelInfo, MachineInfo, Result, Run
 from zcbed.schema import Record
@@ -84,9 +80,7 @@ class Journal:
         out, sources = self._options.out, self.kernel.coverage
         if self._hits and sources:
             reached = coverage.measure(sources, self._hits, self.kernel.changed_lines)
-            # Whoever tests a patch wants its lines, not a page about other code.
-            functions = coverage.describe_functions(reached, missed_lines=not reached.patch)
-            self.coverage = [*functions, *coverage.describe_patch(reached), ""]
+            self.coverage = [*coverage.describe_coverage(reached), ""]
             if out:
                 text = reached.model_dump_json(indent=1, exclude_none=True)
                 write_file(out / coverage.COVERAGE_FILE, text + "\n")

@@ -11,14 +11,7 @@ from typing import Any
 import pydantic
 
 from zcbed.errors import ZcbedError
-from zcbed.report.model import (
-    FORMAT_VERSION,
-    RESULTS_FILE,
-    SIZE_LIMIT,
-    Outcome,
-    Result,
-    Run,
-)
+from zcbed.report.model import FORMAT_VERSION, RESULTS_FILE, SIZE_LIMIT, Outcome, Result, Run
 from zcbed.schema import Record, load_json
 
 
