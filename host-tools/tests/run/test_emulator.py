@@ -41,11 +41,10 @@ def corrupts_flags(guest):
 
 
 def kernel_text(guest):
-    found = guest.run("grep", "-E", " _[se]text$", "/proc/kallsyms").splitlines()
-    start, end = sorted(int(line.split()[0], 16) for line in found)
+    (found,) = re.findall(r"(\w+)-(\w+) : Kernel code", guest.read("/proc/iomem"))
+    first, last = (int(address, 16) for address in found)
     file = Path("text").absolute()
-    dump = f'memsave {start:#x} {end - start} "{file}"'
-    guest.qemu.command("human-monitor-command", **{"command-line": dump})
+    guest.qemu.command("pmemsave", val=first, size=last + 1 - first, filename=str(file))
     return file.read_bytes()
 
 
