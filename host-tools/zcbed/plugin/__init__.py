@@ -1,5 +1,7 @@
 """The pytest plugin. It does nothing in a run that uses none of its fixtures and options."""
 
+import sys
+
 import pytest
 
 from zcbed.options import declare_suite_options
@@ -29,7 +31,15 @@ def pytest_configure(config: pytest.Config) -> None:
     testbed = config.stash[TESTBED] = Testbed(config)
     config.add_cleanup(testbed.close)
     judge = Judge(testbed)
-    for part in (fixtures, series, testbed, Selection(testbed), judge, Courier(testbed, judge)):
+    for part in (fixtures, testbed, Selection(testbed), judge, Courier(testbed, judge)):
         config.pluginmanager.register(part)
-    config.pluginmanager.register(rings)
     config.pluginmanager.register(Recorder(testbed), "zcbed.recorder")
+
+
+def pytest_pycollect_makeitem(collector: pytest.Collector) -> None:
+    """Fixtures with names like `ring` and `pair` stay out of runs that are not zcbed's."""
+    config = collector.config
+    if "zcbed.testing" in sys.modules or config.stash[TESTBED].active:
+        for part in (rings, series):
+            if not config.pluginmanager.is_registered(part):
+                config.pluginmanager.register(part)
