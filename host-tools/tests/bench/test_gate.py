@@ -1,6 +1,5 @@
 """The gate and the tables, on a stored measurement."""
 
-import contextlib
 import csv
 import io
 import json
@@ -12,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zcbed.bench.catalog import BENCHMARKS
-from zcbed.bench.gate import check_comparable, gate
+from zcbed.bench.gate import gate
 from zcbed.bench.model import load_measurement
 from zcbed.bench.tables import as_csv, break_even, describe_measurement
-from zcbed.errors import ZcbedError
 
 STORED = Path(__file__).with_name("bench-v1.json")
 
@@ -111,18 +109,12 @@ def test_unfit_baseline(old, new, message):
 
 
 @pytest.mark.parametrize(
-    ("version", "qemu", "arch", "refused"),
-    [
-        (2, "7.2.22", "x86_64", True),
-        (3, "7.2.22", "x86_64", False),
-        (2, "10.0.2", "x86_64", False),
-        (2, "7.2.22", "aarch64", False),
-    ],
+    ("qemu", "percent", "status"),
+    [("7.2.22", 2, 0), ("7.2.22", 4, 2), ("7.2.22", 6, 1), ("10.0.2", 4, 1)],
 )
-def test_a_baseline_is_refused_if_only_its_kernel_used_cmpxchg16b(version, qemu, arch, refused):
-    baseline = load_measurement(STORED)
-    baseline.version, baseline.kernel.arch = version, arch
-    baseline.machine.qemu = f"QEMU emulator version {qemu}"
-    refusing = pytest.raises(ZcbedError, match="measure the baseline again")
-    with refusing if refused else contextlib.nullcontext():
-        check_comparable(baseline, QEMU=baseline.machine.qemu)
+def test_an_older_baseline_serves_but_for_what_cmpxchg16b_explains(qemu, percent, status):
+    baseline, current = load_measurement(STORED), load_measurement(STORED)
+    baseline.machine.qemu, current.version = f"QEMU emulator version {qemu}", 3
+    row = next(row for row in current.rows if row.gated)
+    row.system *= 1 + percent / 100
+    assert gate(baseline, current, 3).verdict.exit_status == status

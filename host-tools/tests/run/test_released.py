@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from commands import outcomes, zcbed
 
+from zcbed.bench.gate import check_comparable, gate
 from zcbed.bench.model import load_measurement
 from zcbed.report.runset import load_runs
 
@@ -40,6 +41,8 @@ def test_its_results_are_reported_whole(released, name):
     assert list(load_runs(Path("out")).results()) == list(load_runs(Path(name)).results())
 
 
-def test_its_benchmark_opens():
-    rows = load_measurement(RELEASED / "bench.json").rows
-    assert rows and all(row.system for row in rows)
+def test_its_benchmark_serves_as_a_baseline():
+    baseline = load_measurement(RELEASED / "bench.json")
+    check_comparable(baseline, benchmark="revert", QEMU=baseline.machine.qemu)
+    shifts = gate(baseline, baseline, 3).shifts
+    assert len(shifts) == sum(row.gated for row in baseline.rows) > 0

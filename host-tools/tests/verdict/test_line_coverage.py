@@ -58,7 +58,7 @@ def test_guests_add_up_and_missed_lines_are_named(guest_counters, tmp_path):
     for arguments in (["a"], []):
         add_hits(hits, tmp_path / "notes", guest_counters(*arguments))
     coverage = measure(tmp_path / "notes", hits, {FILE: range(5, 13), "README": [1]})
-    assert describe_coverage(coverage) == [
+    assert describe_coverage(coverage.model_copy(update={"patch": []})) == [
         f"{FILE}: skb_copy_ubufs(): 5 of 6 lines reached (83.3%)",
         "  missed 9: total += 3;",
         "Coverage of the zerocopy functions: 5 of 6 lines reached (83.3%)",

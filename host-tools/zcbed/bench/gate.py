@@ -12,6 +12,7 @@ DEFAULT_THRESHOLD = 3.0
 _PHASES = ("send", "peer", "read", "system")
 """Of a zerocopy row each on its own: a few percent of the smallest would vanish in the sum."""
 _ROWS_SHOWN = 12
+_CMPXCHG16B_BIAS = 2.2
 
 
 class Shift(NamedTuple):
@@ -35,20 +36,25 @@ class Gate:
     shifts: list[Shift]
     """The worst of each row, worst first."""
     missing: list[str]
+    bias: float
+    """By how many percent the same kernel may seem slower than in the baseline."""
 
     @property
     def slower(self) -> list[Shift]:
-        return [shift for shift in self.shifts if shift.percent > self.threshold]
+        return [shift for shift in self.shifts if shift.percent > self.threshold + self.bias]
 
     @property
     def verdict(self) -> Verdict:
         rows, margin = f"of {len(self.shifts)} gated rows", f"by more than {self.threshold:g}%"
+        doubt = "the gated rows are not those of the baseline"
+        if unclear := any(shift.percent > self.threshold for shift in self.shifts):
+            doubt = f"an older zcbed counted up to {self.bias}% less; measure the baseline again"
         conclusions = (
             f"none {rows} is slower {margin}",
             f"SLOWER {margin} in {len(self.slower)} {rows}",
-            "NO VERDICT: the gated rows are not those of the baseline",
+            f"NO VERDICT: {doubt}",
         )
-        return Verdict.worded(conclusions, self.slower, self.missing or not self.shifts)
+        return Verdict.worded(conclusions, self.slower, unclear or self.missing or not self.shifts)
 
     def describe(self, *, every_row: bool = True) -> list[str]:
         shown = self.slower if every_row else self.slower[:_ROWS_SHOWN]
@@ -69,11 +75,6 @@ def check_comparable(baseline: Measurement, **ours: str) -> None:
         if theirs[what] != value:
             subject = what.replace("QEMU", "QEMU version")
             raise ZcbedError(f"the baseline's {subject} is '{theirs[what]}', not '{value}'")
-    if baseline.version < 3 and corrupts_flags(baseline.kernel.arch, ours.get("QEMU", "")):
-        raise ZcbedError(
-            "the baseline's kernel used CMPXCHG16B, which zcbed now turns off under this QEMU, "
-            "so its counts are lower; measure the baseline again"
-        )
     if not any(row.gated for row in baseline.rows):
         raise ZcbedError(
             "the baseline has no gated rows: only rows that never wait repeat, "
@@ -95,4 +96,6 @@ def gate(baseline: Measurement, current: Measurement, threshold: float) -> Gate:
             Shift(before.case.name, phase, old, new) for phase, old, new in costs if old and new
         ]
         shifts += sorted(phases, key=lambda shift: shift.percent)[-1:]
-    return Gate(threshold, sorted(shifts, key=lambda shift: -shift.percent), missing)
+    affected = corrupts_flags(baseline.kernel.arch, baseline.machine.qemu)
+    bias = _CMPXCHG16B_BIAS if affected and baseline.version < 3 <= current.version else 0
+    return Gate(threshold, sorted(shifts, key=lambda shift: -shift.percent), missing, bias)

@@ -36,8 +36,8 @@ class LocalHost:
         ours, theirs = socket.socketpair()
         with theirs:
             # In a group of its own, so that the terminal's signals are ours to act on.
-            command = python_command("zcbed.engine.worker")
-            process = subprocess.Popen(command, stdin=theirs, close_fds=False, process_group=0)
+            command, port = python_command("zcbed.engine.worker"), theirs.fileno()
+            process = subprocess.Popen(command, stdin=port, close_fds=False, process_group=0)
         connection = Connection(ours.detach())
 
         def ending() -> str:

@@ -47,7 +47,7 @@ def plan_cells(matrix: Matrix, keyword: str | None) -> list[Cell]:
         )
         return collect(Plan(options, keyword, matrix.tests))
 
-    cells = []
+    cells: list[Cell] = []
     for variant in matrix.variants:
         tests = collections.defaultdict(list)
         for test in selected(variant.request.patches, variant.request.fragments):
