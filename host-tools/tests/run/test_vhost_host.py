@@ -29,6 +29,42 @@ def test_fails(vhost, ring):
 def test_follows(vhost, ring):
     assert vhost.shared(ring, [Frame()]) == [0]
 """
+CUT_SHORT = """\
+import socket
+
+from zcbed.testing import on
+from zcbed.testing.interfaces import RdsFlow, TxRing, VsockFlow, corked
+from zcbed.testing.vhost import Frame, only, routes, zerocopy_on
+
+pytestmark = zerocopy_on
+
+@only("tap")
+def test_vhost(vhost, ring):
+    vhost.hold(routes.SINK)
+    vhost.sender(socket.SOCK_STREAM).send(100)
+    ring.send(Frame(to=routes.SINK), Frame())
+    assert False
+
+def test_vsock(trial, uring):
+    vsock = VsockFlow(trial)
+    vsock.send(100)
+    uring.register(trial.memory.buffer(1), tag=uring.ledger.issue("release"))
+    uring.send(vsock, 100, "fixed")
+    assert False
+
+def test_rds(trial):
+    local = RdsFlow(trial)
+    local.send(1, trial.memory.buffer(100))
+    assert False
+
+@on("loopback", protocol="tcp", family="ipv4")
+def test_uring_and_tx_ring(trial, flow, uring):
+    flow.path.held()
+    TxRing(trial).send(0)
+    with corked(flow):
+        uring.send(flow, 100)
+        assert False
+"""
 
 
 def used_ring(ring, elements):
@@ -93,7 +129,17 @@ def test_failure_during_a_hold_keeps_the_guest(tmp_path, debian):
     (tmp_path / "test_mine.py").write_text(FAILS_DURING_A_HOLD)
     assert zcbed("run", "--out", "out", "test_mine.py").returncode == 1
     assert outcomes("out") == {"test_fails[tap]": "fail", "test_follows[tap]": "pass"}
-    assert "[frame 1] == []" in results("out")["test_fails[tap]"].message
+    [finding] = results("out")["test_fails[tap]"].findings
+    assert "[frame 1] == []" in finding.message
+    assert len(list(tmp_path.glob("out/console*.log"))) == 1
+
+
+@pytest.mark.slow
+def test_what_a_failed_test_still_holds_is_no_second_finding(tmp_path, debian):
+    (tmp_path / "test_mine.py").write_text(CUT_SHORT)
+    assert zcbed("run", "--out", "out", "test_mine.py").returncode == 1
+    found = [[f.message.splitlines()[0] for f in r.findings] for r in results("out").values()]
+    assert found == [["assert False"]] * 4
     assert len(list(tmp_path.glob("out/console*.log"))) == 1
 
 

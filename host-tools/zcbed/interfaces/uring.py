@@ -219,12 +219,13 @@ class Ring:
         for request in self.ledger.unfinished():
             if isinstance(target := self._senders.get(request, (None,))[0], VsockFlow):
                 target.receiver.close()  # It keeps what it has not read.
-        with check:
-            self._wait([r for r in self.ledger.unfinished() if r.buffers], lambda r: r.finished)
-        if self.queues.has_buffers and not self._lost():
-            self.queues.unregister_buffers().finish()
+            elif not request.buffers:  # Before 6.13 a tag comes only when its slot is emptied.
+                for index in range(len(self._registered)):
+                    self.queues.set_buffer(index, 0, 0)
         with check:
             self.finish()
+        if self.queues.has_buffers and not self._lost():
+            self.queues.unregister_buffers().finish()
         self.submit()
 
     def _lost(self) -> list[Request]:
