@@ -38,8 +38,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_pycollect_makeitem(collector: pytest.Collector) -> None:
     """Fixtures with names like `ring` and `pair` stay out of runs that are not zcbed's."""
-    config = collector.config
-    if "zcbed.testing" in sys.modules or config.stash[TESTBED].active:
-        for part in (rings, series):
-            if not config.pluginmanager.is_registered(part):
-                config.pluginmanager.register(part)
+    config, plugins = collector.config, collector.config.pluginmanager
+    wanted = "zcbed.testing" in sys.modules or config.stash[TESTBED].active
+    if wanted and not plugins.is_registered(rings):
+        plugins.register(rings)
+        plugins.register(series)
+        if not plugins.has_plugin("check"):
+            plugins.register(fixtures.Recording())

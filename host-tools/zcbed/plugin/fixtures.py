@@ -33,12 +33,6 @@ def kernel(_zcbed_testbed: Testbed) -> Kernel:
 
 
 @pytest.fixture
-def check(_zcbed_testbed: Testbed) -> Checks:
-    """Records failures, so that the test goes on to its later checks."""
-    return _zcbed_testbed.check
-
-
-@pytest.fixture
 def topology(_zcbed_cell: Cell) -> Topology:
     """Each selected topology in turn."""
     return _zcbed_cell.topology
@@ -89,3 +83,12 @@ def new_flow(trial: Trial, cell: Cell) -> Callable[..., Flow]:
 def flow(new_flow: Callable[..., Flow]) -> Flow:
     """A connected socket with SO_ZEROCOPY, and its peer."""
     return new_flow()
+
+
+class Recording:
+    """Apart from the others, since a user may have pytest-check's fixture of this name."""
+
+    @pytest.fixture
+    def check(self, _zcbed_testbed: Testbed) -> Checks:
+        """Records failures, so that the test goes on to its later checks."""
+        return _zcbed_testbed.check
