@@ -1,21 +1,13 @@
 """Each allocation of a send, failed in turn. Debian's kernels have no fault injection."""
 
+import errno
 import itertools
 import socket
 
 import pytest
 
-from zcbed.testing import (
-    MSG_ZEROCOPY,
-    Injection,
-    ids,
-    on,
-)
-from zcbed.testing.interfaces import (
-    RdsFlow,
-    TxRing,
-    VsockFlow,
-)
+from zcbed.testing import MSG_ZEROCOPY, GuestError, Injection, ids, on
+from zcbed.testing.interfaces import RdsFlow, TxRing, VsockFlow
 
 PACKET_SIZE = VsockFlow.PACKET_SIZE
 
@@ -23,6 +15,13 @@ PACKET_SIZE = VsockFlow.PACKET_SIZE
 @pytest.fixture
 def injection(trial):
     return trial.keep(Injection(trial.guest))
+
+
+def kmemleak_runs(guest):
+    """It refuses an unknown command with EINVAL, and with EPERM if it is built in but off."""
+    with pytest.raises(GuestError) as refusal:
+        guest.write("/sys/kernel/debug/kmemleak", "?")
+    return refusal.value.errno == errno.EINVAL
 
 
 @on("virtio", family="ipv4")
@@ -91,8 +90,7 @@ def test_rds_survives_a_failed_allocation(trial, guest, injection):
     # First come the copies of the arguments, and then the message and its cookie's entry. kmemleak
     # follows each with an allocation of its own, for which it has a reserve.
     copies = ["EFAULT"] if guest.has("FAULT_INJECTION_USERCOPY") else []
-    tracked = guest.exists("/sys/kernel/debug/kmemleak")
-    allocations = ["ENOMEM", "ok", "ENOMEM", "ok"] if tracked else ["ENOMEM"]
+    allocations = ["ENOMEM", "ok", "ENOMEM", "ok"] if kmemleak_runs(guest) else ["ENOMEM"]
     assert [outcome for outcome, _ in itertools.groupby(outcomes)] == copies + allocations
     assert outcomes.count("ENOMEM") >= 2
 

@@ -7,20 +7,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from zcbed.testing import (
-    MSG_ZEROCOPY,
-    PLAIN,
-    Completion,
-    abi,
-    ids,
-    on,
-)
-from zcbed.testing.interfaces import (
-    OPERATIONS,
-    corked,
-    sendfile,
-    vmsplice,
-)
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, abi, ids, on
+from zcbed.testing.interfaces import OPERATIONS, corked, sendfile, vmsplice
 
 WAYS = ("plain", "zerocopy", "sendfile", "vmsplice", *OPERATIONS)
 

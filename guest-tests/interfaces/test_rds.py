@@ -5,18 +5,8 @@ import socket
 
 import pytest
 
-from zcbed.testing import (
-    PLAIN,
-    Out,
-    Pointer,
-    Struct,
-    abi,
-    parse_control,
-)
-from zcbed.testing.interfaces import (
-    RdsFlow,
-    pages_charged_for,
-)
+from zcbed.testing import PLAIN, Out, Pointer, Struct, abi, parse_control
+from zcbed.testing.interfaces import RdsFlow, pages_charged_for
 
 COOKIE = 0xC00C1E00
 MAX_COOKIES = 8

@@ -2,15 +2,8 @@
 
 import functools
 
-from zcbed.testing import (
-    Tap,
-    ids,
-    on,
-)
-from zcbed.testing.interfaces import (
-    sendfile,
-    vmsplice,
-)
+from zcbed.testing import Tap, ids, on
+from zcbed.testing.interfaces import sendfile, vmsplice
 
 SPLICE_F_GIFT = 0x8
 SPLICES = (sendfile, vmsplice, functools.partial(vmsplice, flags=SPLICE_F_GIFT))

@@ -4,15 +4,8 @@ import errno
 
 import pytest
 
-from zcbed.testing import (
-    Device,
-    Lane,
-    Tap,
-    on,
-)
-from zcbed.testing.interfaces import (
-    TxRing,
-)
+from zcbed.testing import Device, Lane, Tap, on
+from zcbed.testing.interfaces import TxRing
 
 
 @pytest.fixture

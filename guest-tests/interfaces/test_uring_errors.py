@@ -7,19 +7,8 @@ import struct
 
 import pytest
 
-from zcbed.testing import (
-    PLAIN,
-    ControlMessage,
-    Socket,
-    Struct,
-    abi,
-    on,
-)
-from zcbed.testing.interfaces import (
-    OPERATIONS,
-    Ring,
-    congested,
-)
+from zcbed.testing import PLAIN, ControlMessage, Socket, Struct, abi, on
+from zcbed.testing.interfaces import OPERATIONS, Ring, congested
 
 LARGE = 100_000
 """Several packets of TCP."""

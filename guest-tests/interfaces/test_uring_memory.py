@@ -4,16 +4,8 @@ import socket
 
 import pytest
 
-from zcbed.testing import (
-    on,
-)
-from zcbed.testing.interfaces import (
-    OPERATIONS,
-    Ring,
-    congested,
-    corked,
-    pages_charged_for,
-)
+from zcbed.testing import on
+from zcbed.testing.interfaces import OPERATIONS, Ring, congested, corked, pages_charged_for
 
 UDP_NO_CHECK6_TX, UDP_NO_CHECK6_RX = 101, 102
 HUGE = 2 << 20

@@ -5,21 +5,8 @@ import struct
 
 import pytest
 
-from zcbed.testing import (
-    PLAIN,
-    Lane,
-    Tap,
-    abi,
-    ids,
-    inet_address,
-    on,
-)
-from zcbed.testing.interfaces import (
-    OPERATIONS,
-    Ring,
-    congested,
-    corked,
-)
+from zcbed.testing import PLAIN, Lane, Tap, abi, ids, inet_address, on
+from zcbed.testing.interfaces import OPERATIONS, Ring, congested, corked
 
 PATHS = (
     *("loopback", "veth-gro", "tun", "macvtap", "nfqueue", "mirred", "vxlan", "fragments"),

@@ -5,19 +5,8 @@ import socket
 
 import pytest
 
-from zcbed.testing import (
-    MSG_ZEROCOPY,
-    PLAIN,
-    Completion,
-    Struct,
-    abi,
-    ids,
-)
-from zcbed.testing.interfaces import (
-    OPERATIONS,
-    VsockFlow,
-    pages_charged_for,
-)
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Completion, Struct, abi, ids
+from zcbed.testing.interfaces import OPERATIONS, VsockFlow, pages_charged_for
 
 PACKET_SIZE = VsockFlow.PACKET_SIZE
 CREDIT = 8192

@@ -2,13 +2,7 @@
 
 import pytest
 
-from zcbed.testing.vhost import (
-    UNLIMITED,
-    Frame,
-    Header,
-    fragments,
-    routes,
-)
+from zcbed.testing.vhost import UNLIMITED, Frame, Header, fragments, routes
 
 batched_and_not = pytest.mark.parametrize(
     "send_buffer", [UNLIMITED, UNLIMITED - 1], ids=["batched", "unbatched"]

@@ -2,12 +2,8 @@
 
 import socket
 
-from zcbed.testing import (
-    Completion,
-)
-from zcbed.testing.vhost import (
-    only,
-)
+from zcbed.testing import Completion
+from zcbed.testing.vhost import only
 
 pytestmark = only("tap")
 

@@ -5,10 +5,7 @@ import itertools
 
 import pytest
 
-from zcbed.testing import (
-    GuestError,
-    Injection,
-)
+from zcbed.testing import GuestError, Injection
 from zcbed.testing.vhost import (
     TCP_HEADERS,
     UNLIMITED,

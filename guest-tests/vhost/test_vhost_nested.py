@@ -2,13 +2,8 @@
 
 import pytest
 
-from zcbed.testing import (
-    ids,
-)
-from zcbed.testing.vhost import (
-    GOODCOPY_LEN,
-    on_and_off,
-)
+from zcbed.testing import ids
+from zcbed.testing.vhost import GOODCOPY_LEN, on_and_off
 
 pytestmark = pytest.mark.slow
 

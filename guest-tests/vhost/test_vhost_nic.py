@@ -2,16 +2,8 @@
 
 import pytest
 
-from zcbed.testing import (
-    on,
-)
-from zcbed.testing.vhost import (
-    GOODCOPY_LEN,
-    Frame,
-    only,
-    routes,
-    zerocopy_on,
-)
+from zcbed.testing import on
+from zcbed.testing.vhost import GOODCOPY_LEN, Frame, only, routes, zerocopy_on
 
 pytestmark = [zerocopy_on, only("macvtap")]
 
