@@ -66,7 +66,7 @@ def test_tap_copies_every_fragment(flow, trial):
 
 @on("virtio", protocol="tcp", family="ipv4")
 @pytest.mark.parametrize("tapped", ["transmission", "retransmission"])
-def test_tap_on_one_of_two_transmissions(flow, tapped):
+def test_tap_on_one_of_two_transmissions(flow, tapped, check):
     """A tap's copy completes no TCP send before its ACK, and marks it as copied for good."""
 
     def tap_if(turn):
@@ -76,7 +76,7 @@ def test_tap_on_one_of_two_transmissions(flow, tapped):
     flow.receiver.reject_everything()
     with tap_if("transmission"):
         flow.send(buffer := flow.buffer(1000))
-        assert flow.completed_so_far() == []
+        check.equal(flow.completed_so_far(), [])
     # TCP does not retransmit a packet that the driver has yet to free.
     flow.guest.patience.until(lambda: not flow.socket.memory().wmem_alloc, "the NIC keeps a packet")
     new = buffer.rewrite()

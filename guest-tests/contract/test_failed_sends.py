@@ -178,14 +178,14 @@ def test_blocking_send_is_one_id(flow):
 
 
 @on("virtio", protocol="tcp")
-def test_send_that_waits_is_overtaken_safely(flow):
+def test_send_that_waits_is_overtaken_safely(flow, check):
     """While one thread waits for room, another's failed send leaves both ids right."""
     flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 32 << 10)
     buffer = flow.buffer(400_000)
     with flow.path.held():
         sending = start_send(flow, buffer)
-        assert sending.blocks()
-        assert flow.try_send(1000, control=BAD_CONTROL) == "EINVAL"
+        check.equal(sending.blocks(), True, "the send does not wait for room")
+        check.equal(flow.try_send(1000, control=BAD_CONTROL), "EINVAL")
     sending.finish()
     flow.record(sending, [buffer], MSG_ZEROCOPY)
     flow.wait_until_idle()
@@ -194,7 +194,7 @@ def test_send_that_waits_is_overtaken_safely(flow):
 
 
 @on("virtio", protocol="tcp")
-def test_tracker_is_not_extended_past_a_waiting_send(flow):
+def test_tracker_is_not_extended_past_a_waiting_send(flow, check):
     """Once a waiting send has the next id, a later one does not join the packet before both."""
     flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 0)
     # The large send cannot share the first one's tracker, and finds no room for a packet.
@@ -204,10 +204,9 @@ def test_tracker_is_not_extended_past_a_waiting_send(flow):
     with flow.path.held():
         flow.send(first)
         waiting = start_send(flow, large)
-        assert waiting.blocks()
-        assert flow.try_send(small) == "EAGAIN", (
-            "a send joined a packet whose ids it does not follow"
-        )
+        check.equal(waiting.blocks(), True, "the send does not wait for room")
+        joined = "a send joined a packet whose ids it does not follow"
+        check.equal(flow.try_send(small), "EAGAIN", joined)
         flow.cork(False)
         flow.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 8 << 20)
     waiting.finish()

@@ -168,7 +168,7 @@ def test_notification_carries_nothing_else(flow):
 
 
 @on("virtio", protocol="udp")
-def test_recvmmsg_reads_several_notifications(flow):
+def test_recvmmsg_reads_several_notifications(flow, check):
     """One recvmmsg returns each unmerged notification in a message of its own."""
     flow.queue_unmerged(4)
     controls = [Out(256) for _ in range(8)]
@@ -176,10 +176,10 @@ def test_recvmmsg_reads_several_notifications(flow):
     vector = Struct(abi.MMSGHDR * len(controls), *fields)
     flags = socket.MSG_ERRQUEUE | socket.MSG_DONTWAIT
     assert flow.guest.agent.call("recvmmsg", flow.socket.fd, vector, len(controls), flags, 0) == 4
-    assert vector.values[6::8][:4] == (socket.MSG_ERRQUEUE,) * 4
+    check.equal(vector.values[6::8][:4], (socket.MSG_ERRQUEUE,) * 4)
     for out, size, id_ in zip(controls, vector.values[5::8], [1, 0, 3, 2], strict=False):
         reports = parse_control(out.data[:size])
-        assert list(map(flow.ledger.complete, reports)) == [Completion(id_, id_, copied=False)]
+        check.equal(list(map(flow.ledger.complete, reports)), [Completion(id_, id_, copied=False)])
 
 
 @on("virtio", family="ipv4")

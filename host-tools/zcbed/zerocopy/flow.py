@@ -200,7 +200,7 @@ class Flow(Sender):
     def audit(self, check: Checks) -> None:
         """Also check that nothing written after a completion got out."""
         usable = not self.socket.closed and getattr(self.socket.process, "alive", True)
-        if check.failures and self.ledger.owed() and usable:
+        if check.failures and usable:
             with contextlib.suppress(GuestError):
                 self.cork(False)  # The test may have ended before it could.
         super().audit(check)
