@@ -17,59 +17,29 @@ AddOption = Callable[..., object]
 """argparse's `add_argument` or pytest's `addoption`."""
 
 
+def _repeatable(add: AddOption, name: str, metavar: str, text: str, **more: object) -> None:
+    add(name, action="append", default=[], metavar=metavar, help=f"{text}; repeatable", **more)
+
+
 def declare_kernel_options(add: AddOption) -> None:
-    add(
-        "--kernel",
-        metavar="SPEC",
-        help="an image, build directory, .deb, source tree, TREE@REV, host, debian:SERIES or "
-        f"debian-source:SERIES (default: {DEFAULT_SPEC})",
-    )
-    add(
-        "--patch",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="a diff, mbox or directory of patches to apply to a source; repeatable",
-    )
-    add(
-        "--config",
-        action="append",
-        default=[],
-        metavar="FRAGMENT",
-        dest="fragments",
-        help="a Kconfig fragment to add to a build; repeatable",
-    )
-    add(
-        "--profile",
-        default="default",
-        type=str.lower,
-        metavar="NAME",
-        help="`debug` builds with KASAN, lockdep and kmemleak",
-    )
+    specs = "an image, build directory, .deb, source tree, TREE@REV, host, debian:SERIES or "
+    add("--kernel", metavar="SPEC", help=f"{specs}debian-source:SERIES (default: {DEFAULT_SPEC})")
+    _repeatable(add, "--patch", "FILE", "a diff, mbox or directory of patches to apply to a source")
+    _repeatable(add, "--config", "FRAGMENT", "a Kconfig fragment for a build", dest="fragments")
+    profiles = "`debug` builds with KASAN, lockdep and kmemleak"
+    add("--profile", default="default", type=str.lower, metavar="NAME", help=profiles)
     add("--coverage", action="store_true", help="build with gcov, and report the lines reached")
     add("--arch", metavar="NAME", help=f"{', '.join(TARGETS)} (default: an image's own, or x86_64)")
 
 
 def declare_machine_options(add: AddOption) -> None:
     declare_boot_options(add)
-    add(
-        "--topology",
-        action="append",
-        default=[],
-        metavar="NAME|FILE",
-        help="use only this topology; repeatable",
-    )
+    _repeatable(add, "--topology", "NAME|FILE", "use only this topology")
 
 
 def declare_boot_options(add: AddOption) -> None:
     declare_kernel_options(add)
-    add(
-        "--append",
-        action="append",
-        default=[],
-        metavar="ARGS",
-        help="add to the kernel's command line",
-    )
+    _repeatable(add, "--append", "ARGS", "add to the kernel's command line")
     declare_accel_option(add)
 
 
@@ -87,14 +57,7 @@ def declare_suite_options(add: AddOption, *strict_aliases: str) -> None:
     declare_machine_options(add)
     add("--out", type=Path, metavar="DIR", help="write results, logs and captures here")
     add("--slow", action="store_true", help="also run the slow tests, such as the nested guest")
-    add(
-        "--known-faults",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help="add to the shipped list of known faults; repeatable",
-    )
+    _repeatable(add, "--known-faults", "FILE", "add to the shipped known faults", type=Path)
     add(
         *strict_aliases,
         "--strict-faults",

@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -40,11 +39,6 @@ def find_tool(name: str) -> Path:
 def dying_with_parent() -> list[str]:
     """A prefix that has the kernel end a command with its caller, even after SIGKILL."""
     return [str(find_tool("setpriv")), "--pdeathsig", "KILL"]
-
-
-def python_command(module: str, *arguments: str) -> list[str]:
-    """A command that runs one of our modules, and ends with its parent however that ends."""
-    return [*dying_with_parent(), sys.executable, "-P", "-m", module, *arguments]
 
 
 def run_tool(

@@ -17,7 +17,7 @@ from zcbed.bench.files import write_measurement
 from zcbed.bench.gate import gate
 from zcbed.bench.loop import measure
 from zcbed.bench.model import Case, load_measurement
-from zcbed.bench.session import measuring
+from zcbed.bench.session import Session
 from zcbed.errors import KernelFailure, ZcbedError
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
@@ -29,7 +29,7 @@ SOURCE = f"debian-source:{planted.SERIES}"
 
 def counting(spec="debian:6.12", *patches):
     request = KernelRequest(spec, patches)
-    return measuring(resolve(request, print), SuiteOptions(request), "instructions")
+    return Session(resolve(request, print), SuiteOptions(request), "instructions")
 
 
 @pytest.fixture(scope="module")

@@ -51,7 +51,7 @@ def test_a_matrix_gives_them_to_the_kernels_with_their_series():
     program = (
         "from pathlib import Path\n"
         "from zcbed.matrix import file, plan\n"
-        "for cell in plan.plan_cells(file.load_matrix(Path('matrix.toml')), None):\n"
+        "for cell in plan.plan_cells(file.load_matrix(Path('matrix.toml'))):\n"
         "    print(*(test.id for test in cell.tests))"
     )
     cells = finish(start(sys.executable, "-c", program)).stdout.splitlines()

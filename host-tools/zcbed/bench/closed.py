@@ -16,13 +16,7 @@ from zcbed.guest.sockets import Socket, inet_address
 from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, SENDER
 from zcbed.net.capture import Tap
 from zcbed.net.device import Device
-from zcbed.zerocopy.abi import (
-    SO_RCVBUFFORCE,
-    SO_SNDBUFFORCE,
-    TCP_QUEUE_SEQ,
-    TCP_REPAIR,
-    TCP_REPAIR_QUEUE,
-)
+from zcbed.zerocopy import abi
 from zcbed.zerocopy.sender import Sender
 from zcbed.zerocopy.trial import Trial
 
@@ -67,12 +61,12 @@ class ClosedPath:
         kind = socket.SOCK_STREAM if case.protocol == "tcp" else socket.SOCK_DGRAM
         sock = trial.keep(self.namespace.socket(domain, kind))
         sender = Sender(self._guest, trial.memory, sock, domain)
-        sock.queue_option(socket.SOL_SOCKET, SO_SNDBUFFORCE, _SOCKET_BUFFER)
+        sock.queue_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, _SOCKET_BUFFER)
         if case.protocol == "tcp":
             sock.queue_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._name == "loopback":
             far = trial.keep(self.namespace.socket(domain, kind))
-            far.queue_option(socket.SOL_SOCKET, SO_RCVBUFFORCE, _SOCKET_BUFFER)
+            far.queue_option(socket.SOL_SOCKET, abi.SO_RCVBUFFORCE, _SOCKET_BUFFER)
             far.queue_deadline()
             far.queue_bind(address := inet_address(LOCALHOST.address(case.family), port))
             if case.protocol == "tcp":
@@ -122,15 +116,15 @@ class ClosedPath:
 
         window = _WINDOW << _WINDOW_SCALE
         option(socket.TCP_MAXSEG, _ETHERNET_MSS if self._name == "closed" else _JUMBO_MSS)
-        option(TCP_REPAIR, 1)
+        option(abi.TCP_REPAIR, 1)
         for queue in (_RECEIVE_QUEUE, _SEND_QUEUE):
-            option(TCP_REPAIR_QUEUE, queue)
-            option(TCP_QUEUE_SEQ, _SEQUENCE)
+            option(abi.TCP_REPAIR_QUEUE, queue)
+            option(abi.TCP_QUEUE_SEQ, _SEQUENCE)
         sock.queue_connect(peer)
         scales = _WINDOW_SCALE | _WINDOW_SCALE << 16
         option(_TCP_REPAIR_OPTIONS, struct.pack("2I", _OPTION_WINDOW_SCALE, scales))
         option(_TCP_REPAIR_WINDOW, struct.pack("5I", _SEQUENCE, window, window, 65535, _SEQUENCE))
-        option(TCP_REPAIR, -1)
+        option(abi.TCP_REPAIR, -1)
 
 
 def _ack(injector: Socket, case: Case, port: int) -> Struct:

@@ -6,16 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from zcbed.bench.catalog import (
-    BOTH,
-    BRIDGED,
-    LOCAL_PATHS,
-    NIC,
-    TCP_SIZES,
-    THREADED_LOOPBACK,
-    THREADS,
-    Benchmark,
-)
+from zcbed.bench import catalog
 from zcbed.bench.closed import ClosedPath
 from zcbed.bench.local import LocalPath
 from zcbed.bench.loop import (
@@ -53,7 +44,7 @@ _UNOBSERVED = contextlib.nullcontext()
 
 def _group(case: Case) -> tuple[str, str]:
     """The path, and a name for the rows on it that need the same of the kernel."""
-    if case.path in LOCAL_PATHS:
+    if case.path in catalog.LOCAL_PATHS:
         return case.path, case.method.removesuffix("+poll")
     return case.path, case.path if case.channel == "errqueue" else "SCM_ZC_NOTIFICATION"
 
@@ -67,17 +58,23 @@ class Session:
         spec = MachineSpec(
             accel="tcg" if self._counting else options.accel,
             boot_arguments=(*_STEADY, _LARGE_SLABS, *options.append),
-            cpus=1 if self._counting else min(len(os.sched_getaffinity(0)), THREADS[-1]),
+            cpus=1 if self._counting else min(len(os.sched_getaffinity(0)), catalog.THREADS[-1]),
             qemu_arguments=_COUNTING if self._counting else (),
         )
-        self._nic = load_topology(NIC)
+        self._nic = load_topology(catalog.NIC)
         self.lab = Lab(kernel, spec, [self._nic])
 
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lab.discard_guest()
+
     def run(
-        self, benchmark: Benchmark, *, gated_only: bool = False, functions: bool = False
+        self, benchmark: catalog.Benchmark, *, gated_only: bool = False, functions: bool = False
     ) -> Measurement:
         started, rows, notes = datetime.now(UTC), list[Row](), []
-        cases = [case for case in benchmark.cases if not (gated_only and case.path == NIC)]
+        cases = [case for case in benchmark.cases if not (gated_only and case.path == catalog.NIC)]
         with self.lab.watching_health():
             self.lab.guest()
             for (path, name), group in itertools.groupby(cases, _group):
@@ -108,14 +105,14 @@ class Session:
     def _group_rows(self, path: str, cases: Sequence[Case]) -> list[Row]:
         if cases[0].channel != "errqueue":
             require_zc_notification(self.lab.guest())
-        if path not in LOCAL_PATHS:
-            return self._nic_rows(cases) if path == NIC else self._rows(cases)
+        if path not in catalog.LOCAL_PATHS:
+            return self._nic_rows(cases) if path == catalog.NIC else self._rows(cases)
         cpus, counting = self.lab.spec.cpus, self._counting
-        with LocalPath.built(self.lab.guest(), bridged=path == BRIDGED) as local:
+        with LocalPath.built(self.lab.guest(), bridged=path == catalog.BRIDGED) as local:
             return [local.measure(case, cpus, counting_instructions=counting) for case in cases]
 
     def _rows(self, cases: Sequence[Case]) -> list[Row]:
-        name = "loopback" if cases[0].path == THREADED_LOOPBACK else cases[0].path
+        name = "loopback" if cases[0].path == catalog.THREADED_LOOPBACK else cases[0].path
         with ClosedPath.built(self.lab.guest(), name) as path:
             first = [self._round(path, case) for case in cases]
             gated = {row.case: [row] for row in first if row.gated}
@@ -125,7 +122,7 @@ class Session:
         return [cheapest(gated[row.case]) if row.gated else row for row in first]
 
     def _round(self, path: ClosedPath, case: Case) -> Row:
-        size, blocking = case.size * message_count(case), case.path == THREADED_LOOPBACK
+        size, blocking = case.size * message_count(case), case.path == catalog.THREADED_LOOPBACK
         with Trial(self.lab.guest()) as trial, path.carrying(size * case.threads):
             trial.guest.limit_locked_memory(1 << 30)
             ends = [path.connect(trial, case, blocking=blocking) for _ in range(case.threads)]
@@ -163,16 +160,9 @@ class Session:
         guest = self.lab.guest()
         profiler = Profiler(guest)
         with ClosedPath.built(guest, "closed") as path:
-            for method in BOTH:
-                case, shares = Case(method=method, size=TCP_SIZES[-1]), dict[str, float]()
+            for method in catalog.BOTH:
+                case, shares = Case(method=method, size=catalog.TCP_SIZES[-1]), dict[str, float]()
                 with Trial(guest) as trial:
                     end = path.connect(trial, case, blocking=False)
                     self._measure(case, [end], profiler.sampling(trial.memory, shares))
                 yield method, shares
-
-
-@contextlib.contextmanager
-def measuring(kernel: Kernel, options: SuiteOptions, meter: Meter) -> Iterator[Session]:
-    session = Session(kernel, options, meter)
-    with session.lab:
-        yield session

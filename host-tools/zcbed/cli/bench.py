@@ -8,7 +8,7 @@ from zcbed.bench.catalog import BENCHMARKS, find_benchmark
 from zcbed.bench.files import write_measurement
 from zcbed.bench.gate import DEFAULT_THRESHOLD, check_comparable, gate
 from zcbed.bench.model import UNITS, load_measurement
-from zcbed.bench.session import measuring
+from zcbed.bench.session import Session
 from zcbed.bench.tables import describe_measurement
 from zcbed.cli.options import progress
 from zcbed.errors import ZcbedError
@@ -69,7 +69,7 @@ def execute(args: argparse.Namespace) -> int:
         check_comparable(baseline, QEMU=qemu_version(kernel))
 
     progress(f"measuring {len(benchmark.cases)} rows on {kernel.release}")
-    with measuring(kernel, options, args.meter) as session:
+    with Session(kernel, options, args.meter) as session:
         measurement = session.run(benchmark, functions=args.functions)
     shifts = gate(baseline, measurement, threshold) if baseline else None
     if out:

@@ -27,12 +27,12 @@ def execute(args: argparse.Namespace) -> int:
         raise ZcbedError(f"{args.kernel} and --bad both name the bad commit; keep one of them")
     suite, bad = selected_suite(args), args.bad or tree.revision or "HEAD"
     with result_directory(suite) as out:
-        found = bisect(suite, tree.directory, args.good, bad, out, progress)
-        if len(found.suspects) == 1:
-            head = [f"The first bad commit is {found.suspects[0]}"]
+        suspects, ends = bisect(suite, tree.directory, args.good, bad, out, progress)
+        if len(suspects) == 1:
+            head = [f"The first bad commit is {suspects[0]}"]
         else:
             head = ["Skipped commits hide the first bad one. It is one of:"]
-            head += (f"  {suspect}" for suspect in found.suspects)
-        lines = [*map(printable, head), "", *describe_comparison(found.ends)]
+            head += (f"  {suspect}" for suspect in suspects)
+        lines = [*map(printable, head), "", *describe_comparison(ends)]
         publish(out, "\n".join(lines) + "\n")
-    return 0 if len(found.suspects) == 1 else 2
+    return 0 if len(suspects) == 1 else 2

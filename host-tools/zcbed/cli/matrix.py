@@ -41,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     jobs = _jobs(args)
     index, count = parse_shard(args.shard)
-    matrix = load_matrix(args.file)
-    all_cells = plan_cells(matrix, args.keyword)
+    matrix = load_matrix(args.file, args.keyword)
+    all_cells = plan_cells(matrix)
     cells = shard_of(all_cells, index, count)
     if args.list:
         rows = [(cell.variant.name, cell.topology, f"{len(cell.tests)} tests") for cell in cells]
@@ -59,7 +59,7 @@ def execute(args: argparse.Namespace) -> int:
         claimed(Path(args.out or scratch).expanduser().absolute()) as out,
     ):
         remove_earlier_run(out, keep_files=True)
-        execution, notes = Execution(matrix, args.keyword, cells, args.accel, out, progress), []
+        execution, notes = Execution(matrix, cells, args.accel, out, progress), []
         try:
             execution.run(jobs, list(args.worker))
         except KeyboardInterrupt:

@@ -40,9 +40,6 @@ class Job:
     stretches: list[collections.deque[str]] = field(default_factory=list)
     """The tests that are left. The first is nobody's yet, and each other is one worker's."""
 
-    def wants_workers(self) -> bool:
-        return not (self.stopped or self.refusal) and (not self.tests or any(self.stretches))
-
     def next_test(self, own: collections.deque[str]) -> str | None:
         """Neighbours share a guest and a path, so an idle worker takes half of a stretch."""
         if not own:
@@ -144,7 +141,7 @@ def dispatch(jobs: Sequence[Job], hosts: Sequence[Host]) -> None:
         while running or (seats and idle):
             if seats and idle:
                 job, seat = seats.popleft()
-                if job.wants_workers():
+                if not (job.stopped or job.refusal) and (not job.tests or any(job.stretches)):
                     seat_worker(job, seat, idle.pop(0))
                 continue
             session, message = messages.get()

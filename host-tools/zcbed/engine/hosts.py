@@ -3,13 +3,14 @@
 import contextlib
 import socket
 import subprocess
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from zcbed.kernel.model import Kernel
-from zcbed.tools import python_command
+from zcbed.tools import dying_with_parent
 
 _SERVE = "from zcbed.engine.worker import serve; serve(channel.send, channel.receive)"
 
@@ -22,21 +23,14 @@ class Link(NamedTuple):
     ending: Callable[[], str]
 
 
-class Host(Protocol):
-    def start(self) -> contextlib.AbstractContextManager[Link]:
-        """Start a worker, which ends with the block."""
-
-    def locate(self, kernel: Kernel) -> Kernel | str:
-        """The kernel, or the directory that has it there."""
-
-
 class LocalHost:
     @contextlib.contextmanager
     def start(self) -> Iterator[Link]:
         ours, theirs = socket.socketpair()
         with theirs:
+            command = [*dying_with_parent(), sys.executable, "-P", "-m", "zcbed.engine.worker"]
+            port = theirs.fileno()
             # In a group of its own, so that the terminal's signals are ours to act on.
-            command, port = python_command("zcbed.engine.worker"), theirs.fileno()
             process = subprocess.Popen(command, stdin=port, close_fds=False, process_group=0)
         connection = Connection(ours.detach())
 
@@ -84,3 +78,7 @@ class RemoteHost:
 
     def locate(self, kernel: Kernel) -> Kernel | str:
         return self.kernels[kernel.fingerprint]
+
+
+Host = LocalHost | RemoteHost
+"""`start()` gives a worker for a `with` block, and `locate()` the kernel or its directory there."""

@@ -28,7 +28,8 @@ def collect(plan: Plan) -> list[Result]:
     """The tests that a plan selects. This fetches and boots nothing."""
     job = Job(replace(plan.loaded(), jobs=1), None)
     dispatch([job], [LocalHost()])
-    _check(job)
+    if job.refusal or job.losses:
+        raise _problem(job)
     return job.tests
 
 
@@ -48,9 +49,8 @@ def carry_out(
             _store(job)  # The terminal may have gone, and the results need not go with it.
             raise
         run = _store(job)
-    if run is None or job.refusal:
-        _check(job)
-    assert run and job.journal
+    if not (run and job.journal) or job.refusal:
+        raise _problem(job)
     return run, job.journal.coverage
 
 
@@ -66,8 +66,6 @@ def _store(job: Job) -> Run | None:
     return job.journal.store()
 
 
-def _check(job: Job) -> None:
-    if job.refusal:
-        raise ZcbedError(printable(job.refusal))
-    if job.losses:
-        raise ZcbedError(f"the process for the tests {job.losses[0][1]} before it ran any")
+def _problem(job: Job) -> ZcbedError:
+    why = job.refusal or f"the process for the tests {job.losses[0][1]} before it ran any"
+    return ZcbedError(printable(why))

@@ -43,23 +43,13 @@ def serve(send: Callable[[bytes], object], receive: Callable[[], bytes]) -> None
         os.environ.pop(variable, None)
     # Hypothesis would leave a directory wherever zcbed is run.
     os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(_scratch("hypothesis"))
-    with (
-        tempfile.TemporaryDirectory(prefix="zcbed-")
-        if send_files
-        else contextlib.nullcontext() as out
-    ):
-        worker = _Worker(plan, name, Path(out) if out else None, send, receive)
+    with contextlib.ExitStack() as stack:
+        out = Path(stack.enter_context(tempfile.TemporaryDirectory())) if send_files else None
+        worker, root = _Worker(plan, name, out, send, receive), data_path("")
+        words = [f"--rootdir={root}", f"--confcutdir={root}", f"-k={plan.keyword or ''}"]
         try:
-            root = data_path("")
-            words = [
-                *_ALONE,
-                f"--rootdir={root}",
-                f"--confcutdir={root}",
-                f"-k={plan.keyword or ''}",
-            ]
-            pytest.main(
-                [*words, *map(_locate, plan.tests or [str(root / "guest-tests")])], [worker]
-            )
+            words += map(_locate, plan.tests or [str(root / "guest-tests")])
+            pytest.main([*_ALONE, *words], [worker])
         except ZcbedError as error:
             worker.tell(refused=str(error))
 

@@ -33,16 +33,10 @@ _IDLE_ROUNDS_LIMIT = 3
 
 class Execution:
     def __init__(
-        self,
-        matrix: Matrix,
-        keyword: str | None,
-        cells: Sequence[Cell],
-        accel: str,
-        out: Path,
-        progress: Progress,
+        self, matrix: Matrix, cells: Sequence[Cell], accel: str, out: Path, progress: Progress
     ) -> None:
         self._matrix, self._cells, self._accel = matrix, cells, accel
-        self._keyword, self._out, self._progress = keyword, out, progress
+        self._out, self._progress = out, progress
         self._faults = KnownFaults(matrix.options.known_faults)
         self._kernels: dict[KernelRequest, Kernel] = {}
         self._inputs: dict[Cell, str] = {}
@@ -123,7 +117,7 @@ class Execution:
         options = replace(matrix.options, kernel=variant.request, accel=self._accel, append=append)
         plan = Plan(
             replace(options, topologies=names),
-            self._keyword,
+            matrix.keyword,
             matrix.tests,
             only=frozenset(test.id for cell in cells for test in cell.tests),
             jobs=min(guests, len(cells)),

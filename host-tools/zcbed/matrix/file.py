@@ -98,9 +98,10 @@ class Matrix:
     tests: tuple[str, ...]
     options: SuiteOptions
     """What all cells share."""
+    keyword: str | None
 
 
-def load_matrix(path: Path) -> Matrix:
+def load_matrix(path: Path, keyword: str | None = None) -> Matrix:
     file, home = load_toml(path, MatrixFile), path.absolute().parent
     try:
         sources = _topology_sources(file, home)
@@ -118,7 +119,7 @@ def load_matrix(path: Path) -> Matrix:
         strict=file.strict,
     )
     tests = tuple(_beside(home, test, "::") for test in file.tests)
-    return Matrix(variants, topologies, tests, options)
+    return Matrix(variants, topologies, tests, options, keyword)
 
 
 def _topology_sources(file: MatrixFile, home: Path) -> tuple[str, ...]:

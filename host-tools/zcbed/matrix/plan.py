@@ -38,14 +38,14 @@ class Cell:
         return f"cells/{readable}-{digest(name)[:6]}/{self.topology}"
 
 
-def plan_cells(matrix: Matrix, keyword: str | None) -> list[Cell]:
+def plan_cells(matrix: Matrix) -> list[Cell]:
     @functools.cache
     def selected(patches: tuple[str, ...], fragments: tuple[str, ...]) -> list[Result]:
         """Of a kernel, only these can bring tests of their own."""
         options = replace(
             matrix.options, kernel=KernelRequest(patches=patches, fragments=fragments)
         )
-        return collect(Plan(options, keyword, matrix.tests))
+        return collect(Plan(options, matrix.keyword, matrix.tests))
 
     cells: list[Cell] = []
     for variant in matrix.variants:

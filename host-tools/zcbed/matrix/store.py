@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 
 from zcbed.matrix.plan import Cell
@@ -23,8 +24,8 @@ def save_cell(out: Path, cell: Cell, inputs: str, run: Run, files: Mapping[str, 
             path.unlink()
     for name, content in files.items():
         (directory / Path(name).name).write_bytes(content)
-    head = f'{{"version": {FORMAT_VERSION}, "inputs": "{inputs}", "run": '
-    write_file(directory / _CELL_FILE, [head, run.as_json(), "}\n"])
+    stored = {"version": FORMAT_VERSION, "inputs": inputs, "run": run.model_dump(exclude_none=True)}
+    write_file(directory / _CELL_FILE, json.dumps(stored, default=datetime.isoformat) + "\n")
 
 
 def finished_cell(out: Path, cell: Cell, inputs: str) -> Run | None:

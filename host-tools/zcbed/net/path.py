@@ -13,16 +13,9 @@ from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import GuestError
 from zcbed.guest.sockets import Socket, inet_address
 from zcbed.machine.fabric import Nic
+from zcbed.net import addresses
 from zcbed.net import nic as nics
-from zcbed.net.addresses import (
-    ADDRESS_FAMILIES,
-    HASTY_PEER,
-    LOCALHOST,
-    PEER,
-    SCRIPTED_PEER,
-    SENDER,
-    Station,
-)
+from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, SENDER, Station
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
 from zcbed.net.relay import accepting_queue, relayed_taps
@@ -49,7 +42,7 @@ _IPV6_SYSCTLS = {
 }
 # A slow host must not cause a retransmission, nor a delayed ACK a wait.
 _ROUTE_OPTIONS = "rto_min 100s quickack 1 initcwnd 1000 initrwnd 1000"
-_NEIGHBOURS = (PEER, SCRIPTED_PEER, HASTY_PEER)
+_NEIGHBOURS = (PEER, addresses.SCRIPTED_PEER, addresses.HASTY_PEER)
 _PROBE_PORT = 9000
 _PROBE = b"zcbed probe"
 _PROBE_LOST = "a plain datagram did not reach the peer"
@@ -266,7 +259,7 @@ class NetworkPath:
             lines.append(f"address add {own.address(family)} dev {device}{no_dad}")
             for other in others:
                 address = other.address(family)
-                options = "rto_min 10ms" if other == HASTY_PEER else _ROUTE_OPTIONS
+                options = "rto_min 10ms" if other == addresses.HASTY_PEER else _ROUTE_OPTIONS
                 lines.append(f"route add {address} dev {device} {options}{mtu}")
                 lines.append(f"neighbor add {address} lladdr {other.mac} dev {device}")
         return [f"ip {line}" for line in lines]

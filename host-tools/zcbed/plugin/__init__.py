@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from zcbed.options import declare_suite_options
-from zcbed.plugin import fixtures, rings, series
+from zcbed.plugin import fixtures
 from zcbed.plugin.courier import Courier
 from zcbed.plugin.judge import Judge
 from zcbed.plugin.recorder import Recorder
@@ -40,8 +40,8 @@ def pytest_pycollect_makeitem(collector: pytest.Collector) -> None:
     """Fixtures with names like `ring` and `pair` stay out of runs that are not zcbed's."""
     config, plugins = collector.config, collector.config.pluginmanager
     wanted = "zcbed.testing" in sys.modules or config.stash[TESTBED].active
-    if wanted and not plugins.is_registered(rings):
-        plugins.register(rings)
-        plugins.register(series)
+    if wanted and not plugins.has_plugin("zcbed.plugin.rings"):
+        plugins.import_plugin("zcbed.plugin.rings")
+        plugins.import_plugin("zcbed.plugin.series")
         if not plugins.has_plugin("check"):
             plugins.register(fixtures.Recording())

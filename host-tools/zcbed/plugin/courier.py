@@ -57,15 +57,11 @@ class Courier:
             entry = Entry(result=result, revised=self._revised, hits=self._hits)
             self._revised, self._hits = [], {}
             entry.provisional = self._leaks is not None
-            entry.stop = (
-                item.session.shouldstop if isinstance(item.session.shouldstop, str) else None
-            )
+            entry.stop = stop if isinstance(stop := item.session.shouldstop, str) else None
             if lab := self._testbed.started_lab:
                 entry.accel, entry.network, entry.notes = lab.accel, lab.network, lab.notes
-                entry.files = [
-                    *filter(None, [result.pcap]),
-                    *(log.name for log in lab.console_logs),
-                ]
+                logs = (log.name for log in lab.console_logs)
+                entry.files = [name for name in (result.pcap, *logs) if name]
             report.__dict__["zcbed_entry"] = entry.model_dump(exclude_defaults=True)
         return report
 

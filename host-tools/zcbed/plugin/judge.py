@@ -12,7 +12,7 @@ from zcbed.errors import ZcbedError
 from zcbed.guest.channel import GuestLost
 from zcbed.guest.checks import Checks, describe_comparison
 from zcbed.guest.guest import KernelBug
-from zcbed.net.lab import GUEST_TROUBLE, Lab
+from zcbed.net.lab import Lab
 from zcbed.net.topology import shipped_names
 from zcbed.net.wire import write_pcap
 from zcbed.plugin.findings import SKIPS, findings_of
@@ -40,10 +40,8 @@ class Judge:
             return (yield)
         item.stash[RESULT] = new_result(item)
         self._testbed.trial, self._testbed.check = None, Checks()
-        try:
+        with self._recording():
             return (yield)
-        except _ENDINGS as error:
-            self._testbed.check.failures.append(error)
         self._audit(item)
 
     @pytest.hookimpl(wrapper=True)
@@ -69,18 +67,13 @@ class Judge:
             with self._recording():
                 self._save_pcap(lab, result)
         following = cell_of(nextitem) if nextitem else None
+        needed = path and following and following.topology is path.topology and not path.spoiled
         # A test was written for its known faults, and leaves its path as fit as a pass would.
-        fit = path and not path.spoiled and result.outcome not in ("fail", "error")
-        if (
-            path
-            and self._guest_is_sound
-            and not (fit and following and following.topology is path.topology)
-        ):
-            try:
+        if path and self._guest_is_sound and (not needed or result.outcome in ("fail", "error")):
+            self._guest_is_sound = False
+            with self._recording():
                 lab.discard_path()
-            except GUEST_TROUBLE as error:
-                self._testbed.check.failures.append(error)
-                self._guest_is_sound = False
+                self._guest_is_sound = True
             self._check_health(lab)
         lab.patience.end_test(failed=result.outcome == "fail")
         if guest and guest.qemu.log_error:
@@ -95,7 +88,8 @@ class Judge:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         error = call.excinfo
-        if RESULT in item.stash and error and isinstance(error.value, GUEST_TROUBLE):
+        ours = RESULT in item.stash and not item.get_closest_marker("xfail")
+        if ours and error and isinstance(error.value, Exception):
             # pytest takes long to format a traceback that nobody will see.
             call.excinfo = _as_plain_failure()
         report = yield
@@ -136,12 +130,10 @@ class Judge:
         lab, trial, check = self._testbed.started_lab, self._testbed.trial, self._testbed.check
         if lab and (guest := lab.current_guest) and (trial or check.failures):
             if trial:
-                try:
+                self._guest_is_sound = False
+                with self._recording():
                     trial.finish()
                     self._guest_is_sound = trial.undone
-                except _ENDINGS as error:
-                    check.failures.append(error)
-                    self._guest_is_sound = False
             self._check_health(lab)
             if trial and not all(isinstance(failure, SKIPS) for failure in check.failures):
                 item.stash[RESULT].timeline = guest.timeline[-_TIMELINE_LIMIT:]
@@ -158,10 +150,8 @@ class Judge:
             failures[:] = [*(f for f in failures if not isinstance(f, GuestLost)), bug]
         except ZcbedError as disturbance:
             failures[:] = [disturbance]  # Whatever the test missed, the kernel is not to blame.
-        if any(isinstance(failure, KernelBug) for failure in failures) or (
-            lab.current_guest and lab.current_guest.agent.channel.lost
-        ):
             self._guest_is_sound = False
+        self._guest_is_sound &= not any(isinstance(failure, KernelBug) for failure in failures)
 
     def _replace_guest(self, lab: Lab, session: pytest.Session) -> None:
         lab.discard_guest()

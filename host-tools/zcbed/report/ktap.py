@@ -19,8 +19,7 @@ def _nested(results: RunSet) -> Iterator[str]:
     yield from _comments(*results.gaps(), *results.notes)
     for number, (name, run) in enumerate(results.runs.items(), 1):
         yield from (f"  {line}" for line in _run(run))
-        counts = run.counts()
-        bad = counts["fail"] or counts["error"] or len(run.tests) < run.selected
+        bad = run.verdict().failed or run.counts()["error"] or len(run.tests) < run.selected
         yield f"{'not ok' if bad else 'ok'} {number} {_one_line(name)}"
 
 

@@ -1,10 +1,8 @@
 """results.json, which every other report is made from. See docs/results.md."""
 
 import collections
-import json
 import re
 from collections.abc import Iterable
-from datetime import datetime
 from typing import Literal, get_args
 
 import pydantic
@@ -127,9 +125,6 @@ class Run(Record):
     files: list[str] = pydantic.Field(default_factory=list)
     """The logs and captures that belong to this run, relative to its directory."""
     tests: list[Result] = pydantic.Field(fail_fast=True)
-
-    def as_json(self) -> str:
-        return json.dumps(self.model_dump(exclude_none=True), default=datetime.isoformat)
 
     def counts(self) -> collections.Counter[Outcome]:
         return collections.Counter(result.outcome for result in self.tests)

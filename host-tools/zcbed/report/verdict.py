@@ -1,7 +1,7 @@
 """The answer of any command that judges a kernel."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,8 @@ class Verdict:
     @classmethod
     def worded(cls, words: Sequence[str], failed: object, doubtful: object) -> "Verdict":
         """With the conclusion that `words` has for its exit status."""
-        return cls(
-            words[cls("", bool(failed), bool(doubtful)).exit_status], bool(failed), bool(doubtful)
-        )
+        unworded = cls("", bool(failed), bool(doubtful))
+        return replace(unworded, conclusion=words[unworded.exit_status])
 
     @classmethod
     def joint(cls, verdicts: Iterable["Verdict"]) -> "Verdict":

@@ -6,7 +6,7 @@ from zcbed.bench.catalog import BENCHMARKS
 from zcbed.bench.files import write_measurement
 from zcbed.bench.gate import gate
 from zcbed.bench.model import Measurement
-from zcbed.bench.session import measuring
+from zcbed.bench.session import Session
 from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
 from zcbed.guest.process import GuestError
 from zcbed.kernel.model import Progress
@@ -41,7 +41,7 @@ class CostExamination:
             self._progress(f"counting the instructions of {subject.directory.name}")
             options = replace(self._options, kernel=subject.request, accel="tcg")
             kernel = resolve(subject.request, self._progress)
-            with measuring(kernel, options, "instructions") as session:
+            with Session(kernel, options, "instructions") as session:
                 parts = [session.run(BENCHMARKS[name], gated_only=True) for name in _GATED]
             for part in parts:
                 (subject.directory / part.benchmark).mkdir(exist_ok=True)

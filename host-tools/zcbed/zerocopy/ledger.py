@@ -7,18 +7,13 @@ from typing import NamedTuple
 
 from zcbed.errors import KernelFailure
 from zcbed.guest.sockets import ControlMessage, Message
-from zcbed.zerocopy.abi import (
-    IP_RECVERR,
-    IPV6_RECVERR,
-    SO_EE_CODE_ZEROCOPY_COPIED,
-    SO_EE_ORIGIN_ZEROCOPY,
-)
+from zcbed.zerocopy import abi
 from zcbed.zerocopy.memory import Buffer
 
 EXTENDED_ERROR = struct.Struct("IBBBxII")
 ERROR_CHANNELS: dict[int, tuple[int, int]] = {
-    socket.AF_INET: (socket.IPPROTO_IP, IP_RECVERR),
-    socket.AF_INET6: (socket.IPPROTO_IPV6, IPV6_RECVERR),
+    socket.AF_INET: (socket.IPPROTO_IP, abi.IP_RECVERR),
+    socket.AF_INET6: (socket.IPPROTO_IPV6, abi.IPV6_RECVERR),
     socket.AF_VSOCK: (287, 1),
 }
 """The level and type of the control message that carries a notification."""
@@ -89,7 +84,7 @@ class Ledger:
         if len(reports) != 1 or len(reports[0].data) < EXTENDED_ERROR.size:
             raise KernelFailure(f"an error queue entry has no single extended error: {message}")
         entry = ExtendedError(*EXTENDED_ERROR.unpack_from(reports[0].data))
-        if entry.origin not in (0, SO_EE_ORIGIN_ZEROCOPY):
+        if entry.origin not in (0, abi.SO_EE_ORIGIN_ZEROCOPY):
             self.other_errors.append(entry)
             return None
         if message.data or message.flags != socket.MSG_ERRQUEUE:
@@ -101,9 +96,9 @@ class Ledger:
         error, origin, _, code, first, last = EXTENDED_ERROR.unpack_from(report.data)
         for wrong, what in (
             (report[:2] != self.channel, f"cmsg level and type {report[:2]}"),
-            (origin != SO_EE_ORIGIN_ZEROCOPY, f"ee_origin {origin}"),
+            (origin != abi.SO_EE_ORIGIN_ZEROCOPY, f"ee_origin {origin}"),
             (error, f"ee_errno {error}"),
-            (code & ~SO_EE_CODE_ZEROCOPY_COPIED, f"ee_code {code}"),
+            (code & ~abi.SO_EE_CODE_ZEROCOPY_COPIED, f"ee_code {code}"),
         ):
             if wrong:
                 raise self._breach(first, last, f"malformed notification: {what}")
