@@ -54,7 +54,7 @@ def test_a_failure_shows_its_evidence_as_text(show):
     assert page.locator("#injected, img").count() == 0
     shown = page.locator("#list details[open] dd").all_inner_texts()
     assert shown == [
-        *("No id is lost.", MARKUP, f"send\n{MARKUP}", f"BUG: {MARKUP}"),
+        *("No id is lost.", MARKUP, f"BUG: {MARKUP}", f"send\n{MARKUP}"),
         *("lost.pcap", "zcbed run 'x'"),
     ]
     with page.expect_download() as download:

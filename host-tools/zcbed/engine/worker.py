@@ -41,13 +41,13 @@ def serve(send: Callable[[bytes], object], receive: Callable[[], bytes]) -> None
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(variable, None)
-    # Hypothesis would leave a directory wherever zcbed is run.
-    os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(_scratch("hypothesis"))
     with contextlib.ExitStack() as stack:
         out = Path(stack.enter_context(tempfile.TemporaryDirectory())) if send_files else None
         worker, root = _Worker(plan, name, out, send, receive), data_path("")
         words = [f"--rootdir={root}", f"--confcutdir={root}", f"-k={plan.keyword or ''}"]
         try:
+            # Hypothesis would leave a directory wherever zcbed is run.
+            os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(_scratch("hypothesis"))
             words += map(_locate, plan.tests or [str(root / "guest-tests")])
             pytest.main([*_ALONE, *words], [worker])
         except ZcbedError as error:

@@ -58,15 +58,13 @@ class Finding(Record):
 
 def findings_in_log(what: str, log: str) -> list[Finding]:
     """One for each report. `what` is the complaint, or says how the guest was lost."""
-    reports = find_splats(log)
-    found = []
+    reports, lost, found = find_splats(log), what.startswith("the guest "), []
     for report in reports if len(reports) > 1 else [log]:
         kind: Kind = "leak" if report.startswith("unreferenced object") else "splat"
-        if "Kernel panic" in report or not (reports or what == COMPLAINT):
+        if "Kernel panic" in report or (lost and not reports):
             kind = "crash"
-        found.append(
-            Finding(kind=kind, message=COMPLAINT if kind == "splat" else what, report=report)
-        )
-    if what != COMPLAINT and all(finding.kind == "splat" for finding in found):
+        message = COMPLAINT if lost and kind == "splat" else what
+        found.append(Finding(kind=kind, message=message, report=report))
+    if lost and all(finding.kind == "splat" for finding in found):
         found.append(Finding(kind="crash", message=what))
     return found
