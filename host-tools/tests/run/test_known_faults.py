@@ -167,8 +167,8 @@ def test_findings_describe_every_shipped_fault_and_name_a_test_of_it():
     selectors = dict(re.findall(r"(?m)^\| `([\w-]+)` \|.* \| `(\w+)` \|$", findings))
     files = (CHECKOUT / "guest-tests").rglob("known-faults.toml")
     faults = [fault for file in files for fault in load_toml(file, FaultFile).fault]
-    assert sorted(selectors) == sorted(fault.name for fault in faults)
-    assert [f.name for f in faults if selectors[f.name] not in " ".join(f.tests)] == []
+    assert set(selectors) == {fault.name for fault in faults}
+    assert set(selectors) == {f.name for f in faults if selectors[f.name] in " ".join(f.tests)}
 
 
 @pytest.mark.parametrize(("more", "notes"), [("", 1), ('checker = "lockdep"', 0)])
