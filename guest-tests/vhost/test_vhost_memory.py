@@ -1,11 +1,10 @@
 """What vhost-net allocates, and what it does without. Debian's kernels have no fault injection."""
 
-import contextlib
 import itertools
 
 import pytest
 
-from zcbed.testing import GuestError, Injection
+from zcbed.testing import Injection
 from zcbed.testing.vhost import (
     TCP_HEADERS,
     UNLIMITED,
@@ -26,22 +25,13 @@ def injection(trial):
     return trial.keep(Injection(trial.guest))
 
 
-def newest_worker(guest):
-    """The thread that serves the device which last got an owner."""
-    for thread in range(int(guest.read("/proc/loadavg").split()[-1]), 0, -1):
-        with contextlib.suppress(GuestError):
-            if guest.read(f"/proc/{thread}/comm").startswith("vhost-"):
-                return thread
-    raise AssertionError("/dev/vhost-net has an owner, but no worker")
-
-
 @on_and_off
 @pytest.mark.parametrize("size", [60, 9000])
 def test_frame_without_an_skb_is_retried(vhost, ring, injection, zerocopy, size):
     """After ENOMEM or ENOBUFS vhost sends the frame again, unasked, and counts no error."""
     # A batch is returned whether or not its frames get an skb.
     vhost.backend.set_send_buffer(UNLIMITED if zerocopy else UNLIMITED - 1)
-    with vhost.hold(routes.SINK) as hold, injection.one_slab_failure(newest_worker(vhost.guest)):
+    with vhost.hold(routes.SINK) as hold, injection.one_slab_failure(ring.device.worker()):
         sent = ring.send(Frame(size, routes.SINK))
         vhost.await_held(hold, 1)
         assert ring.outstanding() == (sent if zerocopy and size > 256 else [])

@@ -1,6 +1,7 @@
 """The options that the `zcbed` command and the pytest plugin have in common."""
 
 import argparse
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ def declare_kernel_options(add: AddOption) -> None:
     add("--kernel", metavar="SPEC", help=f"{specs}debian-source:SERIES (default: {DEFAULT_SPEC})")
     _repeatable(add, "--patch", "FILE", "a diff, mbox or directory of patches to apply to a source")
     _repeatable(add, "--config", "FRAGMENT", "a Kconfig fragment for a build", dest="fragments")
-    profiles = "`debug` builds with KASAN, lockdep and kmemleak"
+    profiles = "`debug` builds with KASAN, lockdep and kmemleak, and `kcsan` with KCSAN"
     add("--profile", default="default", type=str.lower, metavar="NAME", help=profiles)
     add("--coverage", action="store_true", help="build with gcov, and report the lines reached")
     add("--arch", metavar="NAME", help=f"{', '.join(TARGETS)} (default: an image's own, or x86_64)")
@@ -76,6 +77,36 @@ def kernel_request(args: argparse.Namespace) -> KernelRequest:
 
 
 @dataclass(frozen=True)
+class Replay:
+    """One interleaving: an operation is held at its nth visit to an instruction."""
+
+    operation: str
+    symbol: str
+    offset: int
+    visit: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Replay":
+        found = re.fullmatch(r"([^:]+):(?:([\w.]+)\+)?0x([0-9a-f]{1,16}):([1-9][0-9]{0,5})", text)
+        if not found:
+            raise ZcbedError(f"--at takes OPERATION:SYMBOL+0xOFFSET:VISIT, not '{text}'")
+        return cls(found[1], found[2] or "", int(found[3], 16), int(found[4]))
+
+
+@dataclass(frozen=True)
+class RaceOptions:
+    functions: tuple[str, ...] = ()
+    """Hold only in these, and in what they call."""
+    replay: Replay | None = None
+    alone: bool = False
+    """Whether the user asked for races, and for no other test."""
+
+    @property
+    def narrowed(self) -> bool:
+        return bool(self.functions or self.replay)
+
+
+@dataclass(frozen=True)
 class SuiteOptions:
     kernel: KernelRequest = KernelRequest()  # noqa: RUF009
     topologies: tuple[str, ...] = ()
@@ -85,6 +116,8 @@ class SuiteOptions:
     slow: bool = False
     known_faults: tuple[Path, ...] = ()
     strict: bool = False
+    races: RaceOptions | None = None
+    """With any, every race runs, and not only the few of the default suite."""
 
     def __post_init__(self) -> None:
         if any(text.count('"') % 2 for text in self.append):

@@ -138,22 +138,24 @@ static long native_nothing(const long *args)
 static long (*const native_calls[])(const long *) = {
 	native_nothing, native_fork, native_spawn, native_fill, native_unmap, native_flood,
 	native_relay, native_accept_queued, native_bench, native_exchange, native_stream,
-	native_i386_call,
+	native_i386_call, native_partner, native_race, native_read_errors, native_publish,
 };
+
+long make_call(long number, const long *args)
+{
+	long result;
+
+	if (number < 0)
+		return native_calls[-1 - number](args);
+	result = syscall(number, args[0], args[1], args[2], args[3], args[4], args[5]);
+	return result == -1 ? -errno : result;
+}
 
 static long execute(const struct request *request, bool flush)
 {
 	struct reply reply = { .tag = request->tag, .size = request->out_size };
-	const long *args = request->args;
 
-	if (request->number < 0) {
-		reply.result = native_calls[-1 - request->number](args);
-	} else {
-		reply.result = syscall(request->number, args[0], args[1], args[2],
-				       args[3], args[4], args[5]);
-		if (reply.result == -1)
-			reply.result = -errno;
-	}
+	reply.result = make_call(request->number, request->args);
 	if (request->flags & REQUEST_COUNTED && reply.result > 0)
 		reply.size += reply.result;
 	send_reply(reply, (char *)request->address + request->out_offset, flush);

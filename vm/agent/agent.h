@@ -54,6 +54,7 @@ uint64_t read_clock(clockid_t clock);
 uint64_t context_switches(void);
 
 /* Each returns a result or -errno. */
+long make_call(long number, const long *args);
 long native_fork(const long *args);
 long native_spawn(const long *args);
 long native_fill(const long *args);
@@ -65,6 +66,10 @@ long native_bench(const long *args);
 long native_exchange(const long *args);
 long native_stream(const long *args);
 long native_i386_call(const long *args);
+long native_partner(const long *args);
+long native_race(const long *args);
+long native_read_errors(const long *args);
+long native_publish(const long *args);
 
 /* Finish the boot, and return the port to the host. */
 int open_host_port(void);

@@ -35,7 +35,9 @@ def pytest_collection_finish(session):
 
 def documented():
     """Every dotted name in code in the pages that describe the interface, and its parts."""
-    pages = (CHECKOUT / f"docs/{name}.md" for name in ("writing-tests", "vhost", "interfaces"))
+    pages = (
+        CHECKOUT / f"docs/{name}.md" for name in ("writing-tests", "vhost", "interfaces", "races")
+    )
     code = " ".join(re.findall(r"`+([^`]+)`+", "".join(page.read_text() for page in pages)))
     return {*re.findall(r"\w+", code), *re.findall(r"[\w.]+", code)}
 

@@ -17,6 +17,7 @@ from zcbed.errors import KernelFailure, MissingFeature, ZcbedError, unknown_name
 COMMANDS = {
     "run": "boot a kernel and test it",
     "check": "judge a patch: run its base and the patched kernel, and compare",
+    "race": "hold one CPU at each point where a second can interfere",
     "compare": "compare two stored runs",
     "bisect": "find the first commit that fails a test",
     "matrix": "run kernels by topologies, on one machine or many",

@@ -9,6 +9,7 @@ from zcbed.engine.plan import Plan, checked_jobs
 from zcbed.kernel.spec import parse_spec
 from zcbed.options import SuiteOptions
 from zcbed.report.journal import Entry
+from zcbed.report.reach import describe_gaps
 from zcbed.report.text import failures, printable, summary
 
 _MARKS = {"pass": ".", "fail": "F", "known": "x", "skip": "s", "error": "E"}
@@ -27,7 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    options, jobs = SuiteOptions.parsed(args), checked_jobs(args.jobs)
+    return execute_with(args, SuiteOptions.parsed(args))
+
+
+def execute_with(args: argparse.Namespace, options: SuiteOptions) -> int:
+    jobs = checked_jobs(args.jobs)
     plan = Plan(options, args.keyword, tuple(args.tests), stop_at_failure=args.stop, jobs=jobs)
     if args.list:
         print("\n".join(test.id for test in collect(plan)))
@@ -39,6 +44,8 @@ def execute(args: argparse.Namespace) -> int:
     except Interrupted as interruption:
         progress("interrupted")
         run, coverage = interruption.run, []
+    if options.races and (gaps := describe_gaps(run.reaches())):
+        coverage += [*map(printable, gaps), ""]
     print("", *coverage, *failures(run), *summary(run), sep="\n")
     return run.verdict().exit_status
 

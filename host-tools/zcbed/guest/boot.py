@@ -18,6 +18,7 @@ from zcbed.guest.syscalls import call_numbers
 from zcbed.kernel.arch import X86_64
 from zcbed.kernel.model import Kernel
 from zcbed.machine.fabric import NicModel, make_fabric
+from zcbed.machine.hold_plugin import HOLD_ARGUMENT, HoldPlugin
 from zcbed.machine.qemu import Qemu
 from zcbed.machine.root import staged_root
 from zcbed.machine.splats import find_splat, last_lines
@@ -66,6 +67,10 @@ class Boot:
         self._patience = patience
         self._console_log = console_log
         self.accel = spec.accel
+        self._hold_plugin = HoldPlugin(kernel) if HOLD_ARGUMENT in spec.boot_arguments else None
+        if self._hold_plugin:
+            self._spec = spec = replace(spec, accel="tcg")
+            self.accel = "tcg"
         if spec.accel == "kvm" and kernel.architecture.cross_prefix:
             raise ZcbedError(f"{kvm_obstacle(kernel.arch)}; use --accel tcg")
         if spec.accel == "auto":
@@ -99,8 +104,12 @@ class Boot:
         self._fabric = make_fabric(spec.nics)
         command += [*_hardware(self._kernel, spec), *self._fabric.qemu_arguments()]
         command += spec.qemu_arguments
+        descriptors = list(self._fabric.qemu_descriptors)
+        if self._hold_plugin:
+            command += self._hold_plugin.qemu_arguments()
+            descriptors.append(self._hold_plugin.descriptor)
         try:
-            self._qemu = Qemu(command, self._fabric.qemu_descriptors, self._console_log)
+            self._qemu = Qemu(command, descriptors, self._console_log)
         except BaseException:
             self._fabric.close()
             raise
@@ -125,7 +134,9 @@ class Boot:
     def _await_agent(self) -> Guest:
         try:
             if self._channel.arrived(0, self._deadline - time.monotonic()):
-                return Guest(self._kernel, self._qemu, self._fabric, self._channel, self._patience)
+                guest = Guest(self._kernel, self._qemu, self._fabric, self._channel, self._patience)
+                guest.hold_plugin = self._hold_plugin
+                return guest
             what = f"the guest did not boot in {self._boot_seconds:.0f} s"
         except GuestLost as loss:
             what = str(loss) if "hangs" in str(loss) else "QEMU exited before the guest was up"

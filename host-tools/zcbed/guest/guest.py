@@ -1,6 +1,7 @@
 """A booted guest."""
 
 import contextlib
+import functools
 import itertools
 import os
 import resource
@@ -17,6 +18,7 @@ from zcbed.guest.process import AT_FDCWD, GuestError, Process
 from zcbed.kernel.model import Kernel
 from zcbed.machine.fabric import Fabric
 from zcbed.machine.features import FEATURE_MODULES
+from zcbed.machine.hold_plugin import HoldPlugin
 from zcbed.machine.qemu import Qemu
 from zcbed.machine.splats import COMPLAINT, find_splat, last_lines
 from zcbed.machine.virtme import ROOT_TAG
@@ -51,6 +53,7 @@ class Guest:
         self.initial_namespace = Namespace(self.agent)
         self.timeline: list[str] = []
         """What the current test has done and seen, for the report of a failure."""
+        self.hold_plugin: HoldPlugin | None = None
         self._loaded: set[str] = set()
         self._uids = itertools.count(10000)
         self._health = Health(self.agent)
@@ -81,6 +84,28 @@ class Guest:
     def max_skb_frags(self) -> int:
         fallback = max(16, 65536 // self.page_size + 1)  # Before it became an option.
         return int((self.kernel.config or {}).get("MAX_SKB_FRAGS", fallback))
+
+    @functools.cached_property
+    def cpus(self) -> int:
+        return int(self.read("/sys/devices/system/cpu/online").split("-")[-1]) + 1
+
+    def pin(self, thread: int, cpu: int) -> None:
+        """Queue a thread's move to one CPU. Thread 0 is the agent's own."""
+        self.agent.post("sched_setaffinity", thread, 8, struct.pack("Q", 1 << cpu))
+
+    def on_each_cpu(self) -> Iterator[int]:
+        """Move the agent to each CPU in turn, and then back."""
+        if self.cpus == 1:
+            yield 0
+            return
+        allowed = Struct("1024s", b"")
+        self.agent.call("sched_getaffinity", 0, allowed.size, allowed)
+        try:
+            for cpu in range(self.cpus):
+                self.pin(0, cpu)
+                yield cpu
+        finally:
+            self.agent.post("sched_setaffinity", 0, allowed.size, allowed.data)
 
     def require(self, *options: str) -> None:
         """Load what provides these Kconfig options, or raise MissingFeature."""

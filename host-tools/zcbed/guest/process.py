@@ -1,10 +1,9 @@
 """A process in the guest that makes any system call on the host's behalf."""
 
 import errno
-import itertools
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
 from zcbed.errors import ZcbedError
@@ -111,7 +110,9 @@ class Process:
         self._worker = worker
         self._posted: list[Call] = []
         self._slot_size = len(scratch) // 2 // _BACKGROUND_SLOTS
-        self._slots: Iterator[int] = itertools.cycle(scratch[len(scratch) // 2 :: self._slot_size])
+        self._slots: dict[int, Call | None]
+        self._slots = dict.fromkeys(scratch[len(scratch) // 2 :: self._slot_size])
+        """Room for the arguments of a background call, and the last call that had it."""
 
     def call(self, name: str, *arguments: Argument) -> int:
         """Make a system call and return its result, or raise GuestError."""
@@ -129,10 +130,11 @@ class Process:
         return call
 
     def start(self, name: str, *arguments: Argument) -> BackgroundCall:
-        address = next(self._slots)
+        address = self._free_slot()
         layout = self._lay_out(arguments, address, self._slot_size)
         tag = self._queue(name, arguments, layout, address, wire.BACKGROUND)
         call = BackgroundCall(self, name, tag, layout)
+        self._slots[address] = call if layout else None
         call.thread = Call(self, name, tag | wire.TAG_STARTED, None).status()
         return call
 
@@ -197,6 +199,14 @@ class Process:
         """Start a worker with a copy of this process's memory and descriptors."""
         pid = Struct("i", 0)
         return Worker(self, self.call("fork_worker", pid), pid.values[0])
+
+    def _free_slot(self) -> int:
+        for _ in range(2):
+            for address, call in self._slots.items():
+                if call is None or call.returned is not None or self.channel.arrived(call.tag):
+                    return address
+            self.sync()
+        raise ZcbedError(f"at most {_BACKGROUND_SLOTS} calls with pointers can block at once")
 
     def _lay_out(self, arguments: tuple[Argument, ...], address: int, room: int) -> Layout | None:
         if not any(isinstance(argument, bytes | str | Struct | Out) for argument in arguments):

@@ -22,6 +22,10 @@ NATIVE_CALLS = (
     "exchange",
     "stream",
     "i386_call",
+    "partner",
+    "race",
+    "read_errors",
+    "publish",
 )
 """The agent's own calls, in the order of its table."""
 

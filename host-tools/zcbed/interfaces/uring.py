@@ -24,12 +24,19 @@ Operation = Literal["send", "sendmsg", "fixed"]
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
 _KEPT = "a closed ring is never freed"
-_REPORT_USAGE = 0x8
-_ASYNC_CANCEL, _LINK_TIMEOUT, _SEND, _SEND_ZC, _SENDMSG_ZC = 14, 15, 26, 47, 48
+REPORT_USAGE = 0x8
+_ASYNC_CANCEL, _LINK_TIMEOUT, _SEND, SEND_ZC, SENDMSG_ZC = 14, 15, 26, 47, 48
 
 # The kernel frees a ring some jiffies after its close, and then interrupts the owner's system
 # call. Waiting for that would double the time of a test, so a ring in good order is used again.
 _idle: weakref.WeakKeyDictionary[Guest, tuple[Queues, int, int]] = weakref.WeakKeyDictionary()
+
+
+def require_zerocopy_sends(guest: Guest) -> None:
+    guest.require("IO_URING")
+    # An older kernel may have a backport, and a newer one has no excuse.
+    if guest.kernel.version < (6, 1) and last_opcode(guest.agent) < SENDMSG_ZC:
+        raise MissingFeature("the kernel lacks io_uring SEND_ZC and SENDMSG_ZC (6.1)")
 
 
 class Ring:
@@ -43,10 +50,7 @@ class Ring:
     def __init__(self, trial: Trial, worker: Worker | None = None, setup_flags: int = 0) -> None:
         self._trial = trial
         self._guest = guest = trial.guest
-        guest.require("IO_URING")
-        # An older kernel may have a backport, and a newer one has no excuse.
-        if guest.kernel.version < (6, 1) and last_opcode(guest.agent) < _SENDMSG_ZC:
-            raise MissingFeature("the kernel lacks io_uring SEND_ZC and SENDMSG_ZC (6.1)")
+        require_zerocopy_sends(guest)
         self._worker = worker
         # From 6.14 the queues themselves count as the user's locked memory.
         if worker:
@@ -79,10 +83,10 @@ class Ring:
         """Queue a send without submitting it. `fields` overrule those of the SQE."""
         buffers = self._buffers(payload)
         sock = target.socket if isinstance(target, Sender) else target
-        sqe = Sqe(_SEND_ZC, ioprio=_REPORT_USAGE, fd=int(sock.fd), msg_flags=msg_flags)
+        sqe = Sqe(SEND_ZC, ioprio=REPORT_USAGE, fd=int(sock.fd), msg_flags=msg_flags)
         if operation == "sendmsg":
             header = message_header([(b.address, len(b)) for b in buffers], address, control)
-            sqe = sqe._replace(opcode=_SENDMSG_ZC, addr=self.queues.place(header), len=1)
+            sqe = sqe._replace(opcode=SENDMSG_ZC, addr=self.queues.place(header), len=1)
         else:
             (buffer,) = buffers
             sqe = sqe._replace(addr=buffer.address, len=len(buffer))
@@ -91,7 +95,7 @@ class Ring:
         if operation == "fixed":
             index = fields["buf_index"] if "buf_index" in fields else self._index_of(buffers[0])
             sqe = sqe._replace(ioprio=sqe.ioprio | self.FIXED_BUF, buf_index=index)
-        request = self.ledger.issue(operation, buffers, bool(sqe.ioprio & _REPORT_USAGE))
+        request = self.ledger.issue(operation, buffers, bool(sqe.ioprio & REPORT_USAGE))
         if isinstance(target, Sender):
             self._senders[request] = target, b"".join(buffer.data for buffer in buffers)
         return self._push(request, sqe)

@@ -57,6 +57,12 @@ def last_opcode(process: Process) -> int:
     return int(probe.values[0])
 
 
+def waiting_arguments(count: int, seconds: float) -> tuple[Argument, ...]:
+    """The last four of an io_uring_enter that waits for so many unread CQEs."""
+    timeout = Struct("QIIP", 0, 0, 0, Pointer(timespec(seconds)))
+    return count, _GETEVENTS | _EXT_ARG, timeout, timeout.size
+
+
 class Queues:
     def __init__(self, process: Process, flags: int = 0) -> None:
         self.process = process
@@ -104,8 +110,7 @@ class Queues:
 
     def queue_enter(self, wait_for: int = 0, seconds: float = 0) -> Call:
         """Submit what was pushed, and wait up to `seconds` for so many unread CQEs."""
-        timeout = Struct("QIIP", 0, 0, 0, Pointer(timespec(seconds)))
-        arguments = (*self.publish(), wait_for, _GETEVENTS | _EXT_ARG, timeout, timeout.size)
+        arguments = (*self.publish(), *waiting_arguments(wait_for, seconds))
         return self.process.submit("io_uring_enter", *arguments)
 
     def take_completions(self) -> list[Cqe]:

@@ -19,7 +19,8 @@ from zcbed.kernel.recipe import make_recipe
 from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
 from zcbed.kernel.shipped import BASE_VERSION, find_series, refuse_base
 from zcbed.kernel.source import Source, debian_tree, local_tree
-from zcbed.kernel.spec import DebianSource, SourceTree, Spec
+from zcbed.kernel.spec import DebianSource, SourceTree, Spec, parse_spec
+from zcbed.kernel.touched import touched_functions
 from zcbed.kernel.workspace import locked_workspace
 from zcbed.resources import cache_dir, cached, digest
 
@@ -69,6 +70,15 @@ def build_kernel(
         coverage=entry / "coverage" if request.coverage else None,
         changed_lines=changed,
     )
+
+
+def patched_functions(request: KernelRequest, progress: Progress) -> set[str] | None:
+    """Those that the request's patches touch; None if that may be any."""
+    spec = parse_spec(request)
+    assert isinstance(spec, DebianSource | SourceTree), "only a source takes patches"
+    patches = read_series(request.patches)
+    source = _open(spec, progress)
+    return touched_functions(source.store, source.tree, _patched(source, spec, request, patches))
 
 
 def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:

@@ -11,7 +11,7 @@ from zcbed.kernel.kconfig import parse_config, read_fragment
 from zcbed.kernel.model import KernelRequest, Progress
 from zcbed.resources import data_path
 
-PROFILES = ("default", "debug")
+PROFILES = ("default", "debug", "kcsan")
 
 
 @dataclass(frozen=True)

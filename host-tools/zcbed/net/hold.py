@@ -8,13 +8,14 @@ import struct
 from collections.abc import Iterator
 
 from zcbed.guest import netlink
+from zcbed.guest.arguments import Argument
 from zcbed.guest.process import GuestError
 from zcbed.net.device import Device
 
 _RTM_NEWQDISC, _RTM_DELQDISC, _RTM_GETQDISC = 36, 37, 38
 _TCA_KIND, _TCA_OPTIONS, _TCA_STATS = 1, 2, 3
 _ROOT, _PRIO = 0xFFFFFFFF, 0x1_0000
-_BUFFER, _RELEASE_ONE, _RELEASE_INDEFINITE = 0, 1, 2
+BUFFER, RELEASE_ONE, RELEASE_INDEFINITE = 0, 1, 2
 
 
 class Lane(enum.IntEnum):
@@ -55,8 +56,16 @@ class Gate:
         if lane not in self._plugged:
             self._plugged.add(lane)
             self._change(self._plug(lane), "plug", struct.pack("iI", 0, 1 << 30), netlink.CREATE)
-            self.plug(lane, _RELEASE_INDEFINITE)
+            self.plug(lane, RELEASE_INDEFINITE)
         self._change(self._plug(lane), "plug", struct.pack("iI", action, 0))
+
+    def plug_call(self, lane: Lane, action: int) -> tuple[Argument, ...]:
+        """The arguments of a `sendto` that does what `plug` does, and asks for no answer."""
+        if lane not in self._plugged:
+            self.plug(lane, RELEASE_INDEFINITE)
+        settings = _settings("plug", struct.pack("iI", action, 0))
+        message = netlink.message(_RTM_NEWQDISC, self._plug(lane), settings)
+        return self._socket.fd, message, len(message), 0, None, 0
 
     def unplug(self, lane: Lane) -> None:
         """Remove a lane's plug, which drops what it holds."""
@@ -84,8 +93,12 @@ class Gate:
         return struct.pack("B3xiIII", socket.AF_UNSPEC, self._index, handle, parent, 0)
 
     def _change(self, qdisc: bytes, kind: str, options: bytes, flags: int = 0) -> None:
-        settings = {_TCA_KIND: kind.encode() + b"\0", _TCA_OPTIONS: options}
+        settings = _settings(kind, options)
         netlink.request(self._socket, _RTM_NEWQDISC, qdisc, settings, netlink.ACK | flags)
+
+
+def _settings(kind: str, options: bytes) -> netlink.Attributes:
+    return {_TCA_KIND: kind.encode() + b"\0", _TCA_OPTIONS: options}
 
 
 class Hold(contextlib.AbstractContextManager["Hold"]):
@@ -96,7 +109,7 @@ class Hold(contextlib.AbstractContextManager["Hold"]):
         self._lane = lane
         self._timeline = timeline
         self._holding = True
-        gate.plug(lane, _BUFFER)
+        gate.plug(lane, BUFFER)
         timeline.append("hold")
 
     def packets(self) -> int:
@@ -109,18 +122,18 @@ class Hold(contextlib.AbstractContextManager["Hold"]):
 
     def mark(self) -> None:
         """Remember the packets that came since the last mark, for `release_marked`."""
-        self._gate.plug(self._lane, _BUFFER)
+        self._gate.plug(self._lane, BUFFER)
 
     def release_marked(self) -> None:
         self._timeline.append("release the marked packets")
-        self._gate.plug(self._lane, _RELEASE_ONE)
+        self._gate.plug(self._lane, RELEASE_ONE)
 
     def release(self) -> None:
         if self._holding:
             self._holding = False
             self._timeline.append("release")
             with _unless_device_is_gone():
-                self._gate.plug(self._lane, _RELEASE_INDEFINITE)
+                self._gate.plug(self._lane, RELEASE_INDEFINITE)
 
     def drop(self) -> None:
         """End the hold by dropping its packets."""

@@ -12,6 +12,7 @@ from zcbed.guest.guest import Guest
 from zcbed.guest.patience import Patience
 from zcbed.guest.process import GuestError
 from zcbed.kernel.model import Kernel
+from zcbed.machine.hold_plugin import HOLD_ARGUMENT, plugin_library
 from zcbed.machine.splats import find_splats
 from zcbed.machine.virtme import qemu_name
 from zcbed.net.nic import check_nic_options, prepare_nics
@@ -20,16 +21,16 @@ from zcbed.net.topology import Topology
 from zcbed.net.wire import Wire, load_scapy
 
 # Sanitizers and lock checking slow an emulated kernel down several times.
-_SLOW_OPTIONS = ("KASAN", "PROVE_LOCKING")
+_SLOW_OPTIONS = ("KASAN", "KCSAN", "PROVE_LOCKING")
 # Poison makes a use after free crash any kernel, and /proc/slabinfo counts these caches exactly.
-_SLAB_CHECKS = "slub_debug=FP,skbuff_*,uid_cache,io_kiocb,vhost*"
+SLAB_CHECKS = "slub_debug=FP,skbuff_*,uid_cache,io_kiocb,vhost*"
 
 GUEST_TROUBLE = (KernelFailure, GuestError, ZcbedError)
 
 
 def checked_machine(accel: str, append: Sequence[str]) -> MachineSpec:
     """For whatever judges a kernel, rather than measures it."""
-    return MachineSpec(accel, (_SLAB_CHECKS, *append))
+    return MachineSpec(accel, (SLAB_CHECKS, *append))
 
 
 class Lab:
@@ -73,6 +74,8 @@ class Lab:
 
     def guest(self, boot_arguments: Sequence[str] = ()) -> Guest:
         """Return the running guest, or boot one if there is none with these extra arguments."""
+        if HOLD_ARGUMENT in boot_arguments:
+            plugin_library(self.kernel)  # Its lack is a skip, and must not pass for a failed boot.
         if self._arguments != tuple(boot_arguments):
             self.discard_guest()
         if self.current_guest is None:

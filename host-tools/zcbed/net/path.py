@@ -163,8 +163,11 @@ class NetworkPath:
             self.guest.agent.sync()
             self.guest.qemu.command("query-status")
             self.guest.agent.sync()
-        elif not self._probe("ipv4", self.guest.patience.allowance(_PROBE_LOST)):
-            raise self.guest.patience.expired(_PROBE_LOST)
+            return
+        # A probe overtakes what waits in another CPU's queues.
+        for _ in self.guest.on_each_cpu():
+            if not self._probe("ipv4", self.guest.patience.allowance(_PROBE_LOST)):
+                raise self.guest.patience.expired(_PROBE_LOST)
 
     def nudge(self) -> None:
         """Without napi_tx, virtio-net frees what it has sent only when it next sends."""

@@ -43,5 +43,6 @@ def pytest_pycollect_makeitem(collector: pytest.Collector) -> None:
     if wanted and not plugins.has_plugin("zcbed.plugin.rings"):
         plugins.import_plugin("zcbed.plugin.rings")
         plugins.import_plugin("zcbed.plugin.series")
+        plugins.import_plugin("zcbed.plugin.races")
         if not plugins.has_plugin("check"):
             plugins.register(fixtures.Recording())

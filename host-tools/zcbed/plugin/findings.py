@@ -9,6 +9,8 @@ from zcbed.guest.guest import KernelBug
 from zcbed.guest.process import GuestError
 from zcbed.kernel.decode import decode_splat
 from zcbed.kernel.model import Kernel
+from zcbed.plugin.testbed import CPU_HOLD
+from zcbed.race.hold import RaceFailure
 from zcbed.report.finding import Finding, Kind, findings_in_log
 
 SKIPS = (MissingFeature, pytest.skip.Exception)
@@ -25,7 +27,10 @@ def findings_of(error: BaseException, item: pytest.Item, kernel: Kernel) -> list
     if isinstance(error, SKIPS):
         return []
     if isinstance(error, KernelBug):
-        return findings_in_log(error.what, decode_splat(kernel, error.log))
+        found = findings_in_log(error.what, decode_splat(kernel, error.log))
+        for finding in found if CPU_HOLD in item.stash else ():
+            finding.interleaving = item.stash[CPU_HOLD].suspect
+        return found
     if isinstance(error, ZcbedError):
         return [Finding(kind="error", message=str(error)[:_MESSAGE_LIMIT])]
     kind = next(kind for kind, types in _KINDS if isinstance(error, types))
@@ -34,7 +39,8 @@ def findings_of(error: BaseException, item: pytest.Item, kernel: Kernel) -> list
         message = f"{type(error).__name__}: {error}"
         with contextlib.suppress(AttributeError):  # A fixture that does not exist.
             message = error.formatrepr().errorstring  # type: ignore[attr-defined]
-    return [Finding(kind=kind, message=message[:_MESSAGE_LIMIT], place=place)]
+    order = error.interleaving if isinstance(error, RaceFailure) else None
+    return [Finding(kind=kind, message=message[:_MESSAGE_LIMIT], place=place, interleaving=order)]
 
 
 def _place_in_test(error: BaseException, item: pytest.Item) -> str | None:

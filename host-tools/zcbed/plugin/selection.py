@@ -98,13 +98,17 @@ class Selection:
 
     def _wanted(self, item: pytest.Item) -> bool:
         options = self._testbed.options
+        races, fixtures = options.races, getattr(item, "fixturenames", ())
+        raced = races is not None and ("cpu_hold" if races.narrowed else "cpus") in fixtures
+        if races and races.alone and not raced:
+            return False
         if not uses_testbed(item):
             return True
-        if item.get_closest_marker("slow") and not options.slow:
+        if item.get_closest_marker("slow") and not (options.slow or raced):
             return False
         if not _is_meant_for(item, options.kernel):
             return False
-        if CELL_FIXTURE in getattr(item, "fixturenames", ()):
+        if CELL_FIXTURE in fixtures:
             return cell_of(item) is not None
         only_real = options.topologies and len(options.real_topologies) == len(options.topologies)
         return not (only_real and _is_shipped(item.path))

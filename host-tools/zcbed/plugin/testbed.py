@@ -16,6 +16,7 @@ from zcbed.kernel.resolve import resolve
 from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import Family, Protocol, Topology, load_topologies, shipped_names
 from zcbed.options import SuiteOptions
+from zcbed.race.hold import CpuHold
 from zcbed.report.known_faults import KnownFaults
 from zcbed.zerocopy.trial import Trial
 
@@ -125,4 +126,5 @@ class Testbed:
             self.started_lab.discard_guest()
 
 
+CPU_HOLD = pytest.StashKey[CpuHold]()
 TESTBED = pytest.StashKey[Testbed]()

@@ -23,6 +23,8 @@ class Finding(Record):
     """The test's statement, as `file.py:LINE: source`."""
     report: str | None = None
     """The kernel's own."""
+    interleaving: str | None = None
+    """For a race: where a CPU was held, and the command that replays just that."""
     known_fault: str | None = None
 
     @pydantic.computed_field  # type: ignore[prop-decorator]

@@ -55,7 +55,7 @@ class Journal:
         self.results |= {result.id: result for result in (entry.result, *entry.revised)}
         self.notes |= dict.fromkeys(filter(None, (*entry.notes, entry.stop)))
         self.files |= dict.fromkeys(entry.files)
-        if entry.accel:
+        if entry.accel and self.machine.accel != "kvm":  # The guest for races is always emulated.
             self.machine.accel, self.machine.network = entry.accel, entry.network
         for file, lines in entry.hits.items():
             known = self._hits.setdefault(file, {})
@@ -65,13 +65,16 @@ class Journal:
         """In the order of the selection, whichever guest was faster."""
         places = {test: index for index, test in enumerate(self.selected)}
         tests = sorted(self.results.values(), key=lambda result: places.get(result.id, 0))
+        # A race that is narrowed to other points than a fault's says nothing about it.
+        races = self._options.races
+        whole = [] if races and races.narrowed else tests
         return Run(
             started=self._started,
             finished=datetime.now(UTC),
             kernel=KernelInfo.of(self._options.kernel, self.kernel),
             machine=self.machine,
             selected=len(places),
-            notes=[*self.notes, *self._faults.vanished(self.kernel.version, tests)],
+            notes=[*self.notes, *self._faults.vanished(self.kernel.version, whole)],
             files=list(self.files),
             tests=tests,
         )

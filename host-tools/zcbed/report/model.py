@@ -9,6 +9,7 @@ import pydantic
 
 from zcbed.kernel.model import Kernel, KernelRequest
 from zcbed.report.finding import Finding, Kind, findings_in_log
+from zcbed.report.reach import Reach
 from zcbed.report.verdict import Verdict
 from zcbed.schema import Record
 
@@ -39,6 +40,8 @@ class Result(Record):
     explain: str | None = None
     console: str | None = None
     pcap: str | None = None
+    reach: Reach | None = None
+    """Of a test that holds a CPU."""
 
     def every_finding(self) -> list[Finding]:
         if self.findings or self.outcome in ("pass", "skip"):
@@ -128,6 +131,9 @@ class Run(Record):
 
     def counts(self) -> collections.Counter[Outcome]:
         return collections.Counter(result.outcome for result in self.tests)
+
+    def reaches(self) -> list[Reach]:
+        return [result.reach for result in self.tests if result.reach]
 
     def verdict(self) -> Verdict:
         return verdict_on(self.counts(), complete=len(self.tests) >= self.selected)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from zcbed.options import NO_TOPOLOGY
 from zcbed.report.model import OUTCOMES, Outcome, Result, Run
+from zcbed.report.reach import describe_points
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _TIMELINE_SHOWN, _FAILURES_SHOWN, _NAMES_SHOWN = 12, 20, 8
@@ -33,8 +34,8 @@ def finding_parts(result: Result) -> list[tuple[str, str]]:
     """The labelled texts that tell what happened."""
     parts = [("happened", result.message if result.outcome == "skip" else None)]
     for finding in result.every_finding():
-        parts += [("happened", finding.happened), ("kernel", finding.report)]
-        parts.append(("known as", finding.known_fault))
+        parts += [("happened", finding.happened), ("race", finding.interleaving)]
+        parts += [("kernel", finding.report), ("known as", finding.known_fault)]
     return [(label, text) for label, text in parts if text]
 
 
@@ -124,6 +125,7 @@ def summary(run: Run) -> list[str]:
     )
     reasons.update(f"skipped: {result.message}" for result in run.tests if result.outcome == "skip")
     lines += (f"{reason} ({count})" for reason, count in reasons.items())
+    lines += describe_points(run.reaches())
     lines += (f"note: {note}" for note in run.notes)
     if len(run.tests) < run.selected:
         lines.append(f"note: the run stopped after {len(run.tests)} of {run.selected} tests")

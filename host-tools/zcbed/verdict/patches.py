@@ -1,18 +1,22 @@
 """The verdict on a patch, or on each patch of a series."""
 
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.build import patched_functions
 from zcbed.kernel.model import BuildError, KernelRequest, Progress
 from zcbed.kernel.resolve import resolve
 from zcbed.kernel.series import Step, base_request, series_steps
+from zcbed.options import RaceOptions
 from zcbed.report.comparison import compare_runs
 from zcbed.report.comparison_text import describe_comparison
 from zcbed.report.coverage import COVERAGE_FILE, Coverage, describe_patch
 from zcbed.report.directory import remove_earlier_run
-from zcbed.report.text import printable
+from zcbed.report.reach import describe_gaps, describe_points
+from zcbed.report.text import abridged, printable
 from zcbed.report.verdict import Verdict
 from zcbed.verdict.suite import Subject, Suite
 
@@ -39,6 +43,7 @@ def judge_patches(
         steps = [Step(steps[0].title if len(steps) == 1 else f"{len(steps)} patches", request)]
     suite.check_selection()
     _build(request, base.request, progress, tolerant=each)
+    suite = _with_races(suite, progress)
     for pattern in ("base*", "patched*", "patch-[0-9]*"):
         for earlier in filter(Path.is_dir, out.glob(pattern)):
             remove_earlier_run(earlier)
@@ -60,6 +65,9 @@ def judge_patches(
         repeated = replace(base, directory=out / f"base-of-{number}") if each else base
         comparison = suite.confirm(compare_runs(before, after), repeated, patched, progress)
         lines = describe_comparison(comparison, every_test=every_test)
+        if suite.plan.options.races and (reaches := after.reaches()):
+            text = " ".join(describe_points(reaches))
+            lines = [*lines, "", *textwrap.wrap(f"Races: {text}", 72), *describe_gaps(reaches)]
         tests = replace(comparison.verdict(), details=lines)
         yield title, Verdict.joint([tests, *(examine(base, patched) for examine in examinations)])
         base, before = patched, after
@@ -79,6 +87,17 @@ def describe_verdicts(verdicts: Sequence[tuple[str, Verdict]]) -> str:
     paragraphs = [*(head(*each) for each in verdicts), "=" * 72] if len(verdicts) > 1 else []
     paragraphs += ("\n".join([head(*each), *each[1].details]) for each in verdicts)
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _with_races(suite: Suite, progress: Progress) -> Suite:
+    """Both kernels are raced in the same functions, so that their findings can be compared."""
+    options = suite.plan.options
+    functions = patched_functions(options.kernel, progress)
+    if functions is not None and not functions:
+        return suite
+    races = RaceOptions(tuple(sorted(functions or ())))
+    progress(f"racing {abridged(races.functions) or 'all functions, since any may be affected'}")
+    return replace(suite, plan=replace(suite.plan, options=replace(options, races=races)))
 
 
 def _build(

@@ -1,12 +1,14 @@
 """An open /dev/vhost-net."""
 
+import contextlib
 import enum
 import os
 import struct
 from typing import Any
 
+from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Out
-from zcbed.guest.process import BackgroundCall, Call, Process
+from zcbed.guest.process import BackgroundCall, Call, GuestError, Process
 
 F_VIRTIO_NET_HDR, F_INDIRECT_DESC, F_EVENT_IDX, F_VERSION_1 = (1 << n for n in (27, 28, 29, 32))
 RX_QUEUE, TX_QUEUE = 0, 1
@@ -34,6 +36,14 @@ class VhostDevice:
     @property
     def locked(self) -> bool:
         return self.waiting is not None and not self.waiting.done()
+
+    def worker(self) -> int:
+        """The thread that serves the device, if no other has got an owner since."""
+        for thread in range(int(self.process.read_file("/proc/loadavg").split()[-1]), 0, -1):
+            with contextlib.suppress(GuestError):
+                if self.process.read_file(f"/proc/{thread}/comm").startswith("vhost-"):
+                    return thread
+        raise KernelFailure("/dev/vhost-net has an owner, but no worker")
 
     def arguments(
         self, request: Ioctl, value: bytes | int | None = None, queue: int = TX_QUEUE
@@ -65,9 +75,13 @@ class VhostDevice:
         """The call's status is positive if the event was signalled since the last read."""
         return self.process.submit("read", event, Out(8), 8)
 
-    def close(self) -> BackgroundCall:
+    def close_events(self) -> None:
+        """For a caller that closes the file itself."""
         self.open = False
         for event in self._events:
             self.process.post("close", event)
+
+    def close(self) -> BackgroundCall:
+        self.close_events()
         self.waiting = self.process.start("close", self.file)
         return self.waiting

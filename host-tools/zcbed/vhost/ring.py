@@ -81,6 +81,16 @@ class Ring:
         self.outstanding()
         return batch
 
+    def prepare(self, *frames: Frame) -> tuple[list[Sent], tuple[int, ...]]:
+        """Write frames to the ring. Also return the arguments with which the agent posts them."""
+        batch, ring, area = [self._ledger.enter(frame) for frame in frames], self._vring, self._area
+        self._place(batch)
+        for sent in batch:
+            self._in_flight[ring.add(self._segments(sent))] = sent
+        self._write_chains()
+        index, flags = area.address + ring.available_offset + 2, area.address + ring.used_offset
+        return batch, (index, len(batch), flags, self.device.kick)
+
     def kick(self) -> None:
         self._timeline.append("kick")
         self.device.queue_kick()
@@ -145,7 +155,7 @@ class Ring:
 
     def set_memory_table(self) -> BackgroundCall:
         self._timeline.append("set the memory table")
-        return self.device.start(Ioctl.SET_MEM_TABLE, self._memory_table())
+        return self.device.start(Ioctl.SET_MEM_TABLE, self.memory_table())
 
     def reset_owner(self) -> BackgroundCall:
         self._timeline.append("reset the owner")
@@ -176,7 +186,7 @@ class Ring:
         rings = (start, start + ring.used_offset, start + ring.available_offset)
         device.control(Ioctl.SET_OWNER)
         device.control(Ioctl.SET_FEATURES, struct.pack("Q", features))
-        device.control(Ioctl.SET_MEM_TABLE, self._memory_table())
+        device.control(Ioctl.SET_MEM_TABLE, self.memory_table())
         device.control(Ioctl.SET_VRING_ADDR, struct.pack("II4Q", vhost.TX_QUEUE, 0, *rings, 0))
         device.control(Ioctl.SET_VRING_NUM, ring.size)
         device.control(Ioctl.SET_VRING_BASE, ring.available)
@@ -188,7 +198,7 @@ class Ring:
         # The worker starts on its own, and must not meet a batch that is half posted.
         device.queue_flush()
 
-    def _memory_table(self) -> bytes:
+    def memory_table(self) -> bytes:
         """One region that begins with the ring. Later mappings have higher addresses."""
         return struct.pack("II4Q", 1, 0, _GUEST_PHYSICAL, _GUEST_MEMORY, self._area.address, 0)
 
@@ -235,11 +245,14 @@ class Ring:
         place.write(table)
         return [Segment(place.address + shift, len(table), vring.INDIRECT)]
 
+    def _write_chains(self) -> None:
+        self._area.write(bytes(self._vring.table))
+        self._area.write(bytes(self._vring.heads), self._vring.available_offset + 4)
+
     def _publish(self, old: int) -> None:
         """Kick only if vhost asks for it, so that a lost request stalls the ring."""
         ring, area = self._vring, self._area
-        area.write(bytes(ring.table))
-        area.write(bytes(ring.heads), ring.available_offset + 4)
+        self._write_chains()
         area.write(struct.pack("<H", ring.available), ring.available_offset + 2)
         used = area.address + ring.used_offset
         if self._event_index:

@@ -1,0 +1,191 @@
+"""What two CPUs can do to one transmit ring of vhost-net."""
+
+from typing import Self
+
+from zcbed.guest.arguments import Out
+from zcbed.guest.channel import GuestLost
+from zcbed.guest.process import errno_name
+from zcbed.net.hold import Lane
+from zcbed.race.cpus import Cpus
+from zcbed.race.operation import Operation, Step
+from zcbed.race.stage import Plug
+from zcbed.vhost.backends import Backend
+from zcbed.vhost.device import Ioctl
+from zcbed.vhost.frames import Flaw, Frame
+from zcbed.vhost.host import VhostHost
+from zcbed.vhost.ledger import Sent, write_off
+from zcbed.vhost.ring import Ring
+from zcbed.vhost.routes import SECOND_SINK, SINK, WIRE, Route
+from zcbed.zerocopy.trial import Trial
+
+_SIZE = 400
+_POOL_PAGES = 32
+
+
+class RacedVring:
+    """Enter it for each turn. The ring lasts from turn to turn, unless one closes or breaks it.
+
+    The worker runs on the CPU of the operation that has use for it.
+    """
+
+    def __init__(self, trial: Trial, vhost: VhostHost, cpus: Cpus) -> None:
+        self._trial = trial
+        self._vhost = vhost
+        self._cpus = cpus
+        self._agent = trial.guest.agent
+        self._plugs = {
+            route: Plug(vhost.network.gate(route), Lane.FIRST)
+            for route in (SINK, SECOND_SINK, WIRE)
+        }
+        self._spare_backend: Backend | None = None
+        self._open_ring: Ring | None = None
+
+    def __enter__(self) -> Self:
+        if self._open_ring is None:
+            self._open_ring = self._vhost.ring()
+            self._worker = self._open_ring.device.worker()
+            self._cpus.hurry(self._worker)
+            # A ring reaches only the memory that was mapped after it.
+            self._pool = self._trial.memory.map(_POOL_PAGES * self._trial.guest.page_size)
+        self._ring = self._open_ring
+        self._ring.frame_memory = self._pool
+        self._earlier_failures = len(self._trial.check.failures)
+        self._closed_plugs: list[Plug] = []
+        self._free_routes = [SINK, SECOND_SINK]
+        self._parked: list[Sent] = []
+        self._posted: list[Sent] = []
+        self._ioctls: list[Step] = []
+        self._wire_reads: list[tuple[Step, Out]] = []
+        self._closing = self._detached = self._copies = False
+        return self
+
+    def complete(self, frames: int = 1, *, copied: bool = False) -> Operation:
+        """Release frames to a device that frees them, or that copies them first."""
+        route = WIRE if copied else self._free_routes.pop(0)
+        self._copies |= copied
+        self._park(route, frames)
+        return Operation("copy" if copied else "complete", self._plugs[route].release())
+
+    def park(self, frames: int = 1) -> None:
+        """Leave frames pending throughout the race."""
+        self._parked += self._park(self._free_routes.pop(), frames)
+
+    def hold_frames(self) -> Operation:
+        """Park what is transmitted from now on. Return the operation that frees it."""
+        plug = self._plugs[self._free_routes[0]]
+        self._close(plug)
+        return Operation("complete", plug.release())
+
+    def transmit(self, frames: int = 1, *, parked: bool = False) -> Operation:
+        """Post frames, and kick unless vhost has asked not to be. Call this last."""
+        route = self._free_routes[0] if self._free_routes else SINK
+        if parked:
+            self._close(self._plugs[route])
+        posting = self._post(*[Frame(_SIZE, route, lost=self._closing)] * frames)
+        if parked:
+            self._parked += self._posted[-frames:]
+        return Operation("transmit", posting, threads=[self._worker])
+
+    def failed_transmit(self) -> Operation:
+        posting = self._post(Frame(_SIZE, SINK, flaw=Flaw.UNMAPPED))
+        self._copies = True
+        return Operation("failed_transmit", posting, threads=[self._worker])
+
+    def post(self) -> Operation:
+        """As `transmit`, for the second of two postings: the worker is with the first."""
+        return Operation("post", self._post(Frame(_SIZE, SINK)))
+
+    def kick(self) -> Operation:
+        kick = Step("write", self._ring.device.kick, (1).to_bytes(8, "little"), 8)
+        return Operation("kick", kick, threads=[self._worker])
+
+    def read_wire(self) -> Operation:
+        """Take a frame from the tap that copies, if one is there yet."""
+        frame = Out(2 * _SIZE)
+        step = Step("read", self._vhost.network.wire.fd, frame, frame.size)
+        self._wire_reads.append((step, frame))
+        return Operation("read", step, threads=[self._worker])
+
+    def flush(self) -> Operation:
+        """Set the memory table, which waits for every pending frame."""
+        return self._ioctl("flush", Ioctl.SET_MEM_TABLE, self._ring.memory_table())
+
+    def remove_backend(self) -> Operation:
+        self._detached = True
+        return self._ioctl("remove_backend", Ioctl.SET_BACKEND, -1)
+
+    def swap_backend(self) -> Operation:
+        self._spare_backend = self._spare_backend or self._vhost.new_backend()
+        self._detached = True
+        return self._ioctl("swap_backend", Ioctl.SET_BACKEND, int(self._spare_backend.fd))
+
+    def close(self) -> Operation:
+        self._closing = True
+        return Operation("close", Step("close", self._ring.device.file), threads=[self._worker])
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, GuestLost):
+            return
+        check, ring = self._trial.check, self._ring
+        if self._closing:
+            ring.device.close_events()
+            write_off(self._posted)
+        elif error is None:
+            with check:
+                self._audit()
+        self._release_all()
+        if self._closing or error or len(check.failures) > self._earlier_failures:
+            self._open_ring = None
+
+    def _audit(self) -> None:
+        ring, check = self._ring, self._trial.check
+        for step in self._ioctls:
+            if step.status() < 0:
+                check.breach(f"an ioctl failed with {errno_name(-step.status())}")
+        for step, frame in self._wire_reads:
+            if (size := step.status()) > 0:
+                self._vhost.ledger.saw(frame.data[self._vhost.network.wire.header_size : size])
+        if self._parked:
+            ring.outstanding()
+            if early := sum(sent.returned for sent in self._parked):
+                check.breach(f"vhost returned {early} frames that were still held")
+        self._release_all()
+        if self._detached:
+            self._attach()
+            ring.kick()  # For what was posted while there was no backend.
+        ring.drain()
+        if self._copies:
+            self._vhost.arrived()
+            ring.set_backend(None).finish()  # This ends the back-off that a copy starts.
+            self._attach()
+        else:
+            # It returns only if the count of pending frames is back where it began.
+            ring.set_memory_table().finish()
+
+    def _attach(self) -> None:
+        self._ring.device.control(Ioctl.SET_BACKEND, int(self._vhost.backend.fd))
+
+    def _ioctl(self, name: str, request: Ioctl, value: bytes | int) -> Operation:
+        self._ioctls.append(Step("ioctl", *self._ring.device.arguments(request, value)))
+        return Operation(name, self._ioctls[-1], threads=[self._worker])
+
+    def _post(self, *frames: Frame) -> Step:
+        batch, arguments = self._ring.prepare(*frames)
+        self._posted += batch
+        return Step("publish", *arguments)
+
+    def _park(self, route: Route, frames: int) -> list[Sent]:
+        self._close(self._plugs[route])
+        batch = self._ring.send(*[Frame(_SIZE, route)] * frames)
+        if any(sent.returned for sent in batch):
+            self._trial.check.breach("vhost copied a frame that it could share")
+        return batch
+
+    def _close(self, plug: Plug) -> None:
+        self._closed_plugs.append(plug)
+        self._agent.post(plug.close.name, *plug.close.arguments)
+
+    def _release_all(self) -> None:
+        while self._closed_plugs:
+            release = self._closed_plugs.pop().release()
+            self._agent.post(release.name, *release.arguments)

@@ -1,0 +1,44 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * As much of QEMU's plugin interface as hold.c uses. Distributions export the
+ * functions, but few ship the header. API_VERSION is that of the QEMU at hand.
+ */
+#ifndef ZCBED_QEMU_API_H
+#define ZCBED_QEMU_API_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define NO_REGISTERS		0
+#define LOADS_AND_STORES	3
+
+struct block;
+struct instruction;
+
+void qemu_plugin_reset(uint64_t id, void (*done)(uint64_t id));
+void qemu_plugin_register_vcpu_idle_cb(uint64_t id, void (*idle)(uint64_t id, unsigned int cpu));
+void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id,
+					   void (*translated)(uint64_t id, struct block *block));
+void qemu_plugin_register_vcpu_insn_exec_cb(struct instruction *instruction,
+					    void (*before)(unsigned int cpu, void *data),
+					    int registers, void *data);
+void qemu_plugin_register_vcpu_mem_cb(struct instruction *instruction,
+				      void (*after)(unsigned int cpu, uint32_t access,
+						    uint64_t address, void *data),
+				      int registers, int kinds, void *data);
+
+size_t qemu_plugin_tb_n_insns(const struct block *block);
+struct instruction *qemu_plugin_tb_get_insn(const struct block *block, size_t index);
+uint64_t qemu_plugin_insn_vaddr(const struct instruction *instruction);
+size_t qemu_plugin_insn_size(const struct instruction *instruction);
+unsigned int qemu_plugin_mem_size_shift(uint32_t access);
+bool qemu_plugin_mem_is_store(uint32_t access);
+
+#if API_VERSION < 3
+const void *qemu_plugin_insn_data(const struct instruction *instruction);
+#else
+size_t qemu_plugin_insn_data(const struct instruction *instruction, void *to, size_t room);
+#endif
+
+#endif
