@@ -1,7 +1,8 @@
 """Run the default suite against each seeded fault, and say which test catches it.
 
 One kernel holds the faults of vm/patches/faults/, and a boot parameter selects one. Those in an
-experimental series have a kernel for each series.
+experimental series have a kernel for each series, and races, which `zcbed race` hunts, one for
+each patch of them.
 Exit status: 0 each kernel passes with none and every fault is caught, 1 not so, 2 no verdict.
 """
 
@@ -23,55 +24,85 @@ from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
 from zcbed.kernel.shipped import BASE
-from zcbed.options import SuiteOptions
-from zcbed.report.model import Result
+from zcbed.options import RaceOptions, SuiteOptions
+from zcbed.report.model import Result, Run
 from zcbed.resources import data_path
 
 FAULTS = data_path("vm/patches/faults")
 NONE = "none"
+FLOODS = "test_two_threads_flood"
+
+
+@dataclass(frozen=True)
+class Build:
+    """One kernel, which holds many faults."""
+
+    series: str | None = None
+    races: str | None = None
+
+    @property
+    def name(self) -> str | None:
+        return self.series or self.races
+
+    def request(self) -> KernelRequest:
+        if self.series:
+            return KernelRequest(BASE, (self.series, f"{FAULTS}/proposals/{self.series}.patch"))
+        stems = filter(None, ("0001-seeded-faults", self.races))
+        return KernelRequest(BASE, tuple(f"{FAULTS}/{stem}.patch" for stem in stems))
 
 
 @dataclass(frozen=True)
 class Fault:
     name: str
     origin: str
-    likely: str | None
-    series: str | None
+    build: Build
+    likely: str | None = None
+    function: str | None = None
 
 
 def load_faults() -> dict[str, Fault]:
     faults = {}
     for entry in tomllib.loads((FAULTS / "faults.toml").read_text())["fault"]:
-        name, series = entry["name"], entry.get("series")
-        faults[name] = Fault(name, series or entry["origin"], entry.get("likely"), series)
+        name, build = entry["name"], Build(entry.get("series"), entry.get("races"))
+        hints = entry.get("likely"), entry.get("function")
+        faults[name] = Fault(name, build.name or entry["origin"], build, *hints)
     return faults
 
 
-def faulty_kernel(series: str | None) -> KernelRequest:
-    if series:
-        return KernelRequest(BASE, (series, str(FAULTS / f"proposals/{series}.patch")))
-    return KernelRequest(BASE, (str(FAULTS / "0001-seeded-faults.patch"),))
+def attempt(fault: Fault, out: Path, keyword: str | None, function: str | None = None) -> Run:
+    races = RaceOptions((function,) if function else (), alone=True) if fault.build.races else None
+    append = (f"zcbed_fault={fault.name}",)
+    options = SuiteOptions(fault.build.request(), append=append, out=out, races=races)
+    return carry_out(Plan(options, keyword, stop_at_failure=True), lambda _: None)[0]
 
 
-def first_failure(name: str, series: str | None, keyword: str | None, out: Path) -> Result | None:
-    options = SuiteOptions(faulty_kernel(series), append=(f"zcbed_fault={name}",), out=out)
-    run, _ = carry_out(Plan(options, keyword, stop_at_failure=True), lambda _: None)
+def failure_in(run: Run, name: str, *, hinted: bool = False) -> Result | None:
     failure = next((result for result in run.tests if result.outcome == "fail"), None)
     if failure and "zcbed_fault: unknown fault" in (failure.splat or ""):
         raise ZcbedError(f"the kernel does not know the fault '{name}'")
-    if run.verdict().exit_status == 2:
+    # A hint may name a function that is inlined, or that no race reaches.
+    if run.verdict().exit_status == 2 and not hinted:
         causes = [f"{r.id}: {r.message}" for r in run.tests if r.outcome == "error"]
         raise ZcbedError(f"no verdict on '{name}': {(causes or run.notes or ['it stopped'])[0]}")
     return failure
 
 
-def hunt(fault: Fault, out: Path) -> int:
+def first_failure(fault: Fault, out: Path, flood: bool) -> Result | None:
+    if flood:
+        return failure_in(attempt(fault, out, FLOODS), fault.name)
+    if fault.likely or fault.function:
+        run = attempt(fault, out, fault.likely, fault.function)
+        if failure := failure_in(run, fault.name, hinted=bool(fault.function)):
+            return failure
+    return failure_in(attempt(fault, out, None), fault.name)
+
+
+def hunt(fault: Fault, out: Path, flood: bool) -> int:
     """Print one fault's fate, and return its exit status."""
     try:
-        for keyword in dict.fromkeys([fault.likely, None]):
-            if failure := first_failure(fault.name, fault.series, keyword, out / fault.name):
-                print(f"caught    {fault.name}\n          {failure.id}")
-                return 0
+        if failure := first_failure(fault, out / fault.name, flood):
+            print(f"caught    {fault.name}\n          {failure.id}")
+            return 0
     except ZcbedError as error:
         print(f"ERROR     {error}")
         return 2
@@ -79,9 +110,10 @@ def hunt(fault: Fault, out: Path) -> int:
     return 1
 
 
-def check_unfaulted(series: str | None, out: Path) -> int:
-    what = f"with no fault selected in {series}" if series else "with no fault selected"
-    if failure := first_failure(NONE, series, None, out / "-".join(filter(None, (NONE, series)))):
+def check_unfaulted(build: Build, out: Path, flood: bool) -> int:
+    what = f"with no fault selected in {build.name}" if build.name else "with no fault selected"
+    directory = out / "-".join(filter(None, (NONE, build.name)))
+    if failure := first_failure(Fault(NONE, NONE, build), directory, flood):
         print(f"FALSE ALARM {what}\n          {failure.id}: {failure.message}")
         return 1
     print(f"passed    {what}")
@@ -91,26 +123,30 @@ def check_unfaulted(series: str | None, out: Path) -> int:
 def main() -> int:
     faults = load_faults()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="FAULT", help=f"default: `{NONE}`, then all")
+    parser.add_argument(
+        "names", nargs="*", metavar="FAULT", help=f"or an origin; default: `{NONE}`, then all"
+    )
+    parser.add_argument("--flood", action="store_true", help="run only the floods with two CPUs")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), metavar="N")
     parser.add_argument("--out", type=Path, metavar="DIR", help="keep each run's results")
     args = parser.parse_args()
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
-    names = list(dict.fromkeys(args.names or [NONE, *faults]))
-    for name in set(names) - {NONE, *faults}:
-        raise unknown_name("fault", name, faults)
+    origins = {fault.origin for fault in faults.values()}
+    names = args.names or [NONE, *faults]
+    for name in set(names) - {NONE, *faults, *origins}:
+        raise unknown_name("fault", name, [*faults, *origins])
 
-    chosen = [faults[name] for name in names if name != NONE]
-    kernels = list(dict.fromkeys(fault.series for fault in chosen)) or [None]
-    for series in kernels:
-        resolve(faulty_kernel(series), progress)
+    chosen = [fault for fault in faults.values() if {fault.name, fault.origin} & set(names)]
+    builds = list(dict.fromkeys(fault.build for fault in chosen)) or [Build()]
+    for build in builds:
+        resolve(build.request(), progress)
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         out = (args.out or Path(scratch)).absolute()
         controls = pool.map(
-            lambda series: check_unfaulted(series, out), kernels if NONE in names else []
+            lambda build: check_unfaulted(build, out, args.flood), builds if NONE in names else []
         )
-        hunts = list(pool.map(lambda fault: hunt(fault, out), chosen))
+        hunts = list(pool.map(lambda fault: hunt(fault, out, args.flood), chosen))
         statuses = [*controls, *hunts]
     tried = Counter(fault.origin for fault in chosen)
     caught = Counter(
