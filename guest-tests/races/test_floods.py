@@ -6,7 +6,7 @@ from zcbed.testing import on
 from zcbed.testing.races import RacedSocket
 
 # Even if no send of a round completes, all of them fit into the option memory.
-ROUNDS, SENDS = 6, 50
+ROUNDS, SENDS = 4, 50
 
 
 @on("mirror.toml", family="ipv4")

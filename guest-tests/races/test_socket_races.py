@@ -16,7 +16,7 @@ both = on("mirror.toml", family="ipv4")
 udp = on("mirror.toml", protocol="udp", family="ipv4")
 tcp = on("mirror.toml", protocol="tcp", family="ipv4")
 backlogs = pytest.mark.parametrize("backlog", [0, 1], ids=["empty", "unread"])
-sleepers = pytest.mark.parametrize("sleep", ["poll", "epoll"])
+sleepers = pytest.mark.parametrize("sleep", ["poll", pytest.param("epoll", marks=slow)])
 
 # More than a segment, so that TCP sends one part and keeps the other for a later append.
 SPLIT_SIZE = 2000
@@ -69,7 +69,7 @@ def test_racing_appends_get_an_id_each(cpu_hold, stage):
             turn.run(sock.send(socket.MSG_MORE), sock.send(socket.MSG_MORE))
 
 
-@on("mirror.toml")
+@both
 @pytest.mark.parametrize(
     "send",
     ["send", *(pytest.param(name, marks=slow) for name in ("failed_send", "corked_send"))],

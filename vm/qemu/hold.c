@@ -29,6 +29,7 @@
 #define CALLERS		32
 #define CELL_SIZE	8
 #define CELL_WRITTEN	1
+#define CELL_WOKEN	8
 /* Only for a wait that neither halts nor spins, such as QEMU's own for all of its CPUs. */
 #define TURN_SECONDS	2
 
@@ -41,6 +42,7 @@ enum kind {
 	FOCUS,	/* flagged in the trace, with all that it calls */
 	SWITCH,	/* returns in another thread */
 	SOFTIRQ, /* is traced even if it has interrupted something opaque */
+	WAKE,	/* is opaque, but ends with a store to CELL_WOKEN */
 };
 
 /* Mirrored by zcbed/machine/hold_plugin.py. */
@@ -163,12 +165,25 @@ static enum kind kind_of(uint64_t instruction)
 	return PLAIN;
 }
 
-static void record(unsigned int cpu, uint64_t instruction, uint64_t cell)
+static void append(unsigned int cpu, uint64_t instruction, uint64_t cell)
 {
 	struct trace *trace = &shared->traces[cpu];
+	uint64_t index = shared->lengths[cpu];
+
+	if (index == TRACE_ROOM)
+		return;
+	trace->instructions[index] = instruction;
+	trace->cells[index] = cell;
+	trace->focused[index] = stacks[cpu].focus_from != NOWHERE;
+	shared->lengths[cpu]++;
+	if (cpu == HELD_CPU && instruction == shared->target && !--shared->visits_left)
+		hold();
+}
+
+static enum kind record(unsigned int cpu, uint64_t instruction, uint64_t cell)
+{
 	struct stack *stack = &stacks[cpu];
 	enum kind kind = kind_of(instruction);
-	uint64_t index = shared->lengths[cpu];
 
 	if (kind == SWITCH) {
 		*stack = empty_stack;
@@ -177,20 +192,14 @@ static void record(unsigned int cpu, uint64_t instruction, uint64_t cell)
 		stack->softirq_from = stack->depth;
 		stack->opaque_below_softirq = stack->opaque_from;
 		stack->opaque_from = NOWHERE;
-	} else if (kind == OPAQUE && stack->depth < stack->opaque_from) {
+	} else if ((kind == OPAQUE || kind == WAKE) && stack->depth < stack->opaque_from) {
 		stack->opaque_from = stack->depth;
 	} else if (kind == FOCUS && stack->depth < stack->focus_from) {
 		stack->focus_from = stack->depth;
 	}
-	if (stack->opaque_from != NOWHERE || index == TRACE_ROOM)
-		return;
-
-	trace->instructions[index] = instruction;
-	trace->cells[index] = cell;
-	trace->focused[index] = stack->focus_from != NOWHERE;
-	shared->lengths[cpu]++;
-	if (cpu == HELD_CPU && instruction == shared->target && !--shared->visits_left)
-		hold();
+	if (stack->opaque_from == NOWHERE)
+		append(cpu, instruction, cell);
+	return kind;
 }
 
 /* Also between the load and the store of one instruction, unless that is atomic. */
@@ -220,8 +229,9 @@ static void on_return(unsigned int cpu, void *instruction)
 
 	if (cpu != traced)
 		return;
-	record(cpu, (uintptr_t)instruction, 0);
 	stack = &stacks[cpu];
+	if (record(cpu, (uintptr_t)instruction, 0) == WAKE && stack->opaque_from == stack->depth)
+		append(cpu, (uintptr_t)instruction, CELL_WOKEN | CELL_WRITTEN);
 	stack->callers[(unsigned int)--stack->depth % CALLERS] = 0;
 	if (stack->depth < stack->opaque_from)
 		stack->opaque_from = NOWHERE;

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from zcbed.machine.hold_plugin import WRITTEN, Interleaving, Trace
 from zcbed.race.search import Tally, search
 
-CELLS = (8, 16, 24, 32)
+CELLS = (16, 24, 32, 40)
 # Each step loads a cell, stores what its thread has seen so far, or skips the next if a cell is 0.
 programs = st.lists(
     st.tuples(st.sampled_from(["load", "store", "branch"]), st.sampled_from(CELLS)),
@@ -67,7 +67,7 @@ def test_the_points_show_all_that_a_hold_at_any_access_shows(first, second):
 
 
 def test_operations_that_share_nothing_need_one_point():
-    first, second = [("store", 8)] * 5, [("store", 16)]
+    first, second = [("store", 24)] * 5, [("store", 16)]
     tally = Tally()
     points = search(play(first, second, 0)[0], tally, focused=False)
     drive(points, lambda point: play(first, second, point.instruction)[0])
@@ -75,7 +75,7 @@ def test_operations_that_share_nothing_need_one_point():
 
 
 def test_a_point_that_never_comes_again_is_listed_and_passed():
-    first, second = [("load", 8), ("store", 16)], [("load", 16)]
+    first, second = [("load", 24), ("store", 16)], [("load", 16)]
     tally = Tally()
     points = search(play(first, second, 0)[0], tally, focused=False)
     drive(points, lambda point: play(first, second, 2 if point.instruction == 2 else 0)[0])

@@ -24,6 +24,8 @@ HOLD_ARGUMENT = "zcbed.cpu_hold"
 HELD_CPU, OTHER_CPU = 1, 0
 WRITTEN = 1
 """Set in a cell's address if the access was a store."""
+WOKEN = 8 | WRITTEN
+"""Stands for a cell where a thread has been woken."""
 
 _TRACE_ROOM, _RANGE_ROOM, _CALLERS = 1 << 18, 4096, 32
 _WANTED, _ON = 1, 2
@@ -38,6 +40,7 @@ class Kind(enum.IntEnum):
     FOCUS = 2
     SWITCH = 3
     SOFTIRQ = 4
+    WAKE = 5
 
 
 class Point(NamedTuple):

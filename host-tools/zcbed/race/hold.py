@@ -31,7 +31,7 @@ _OPAQUE = re.compile(
       __sysvec_\w+ | __(common|spurious)_interrupt | handle_(edge|fasteoi)_irq | irq_enter_rcu
     | tick_\w+ | _*hrtimer_\w+ | clockevents_program_event | native_apic_\w+
     | fill_page_cache_func
-    | do_idle | schedule_idle | try_to_wake_up | (raw_spin_rq|task_rq)_lock\w*
+    | do_idle | schedule_idle | (raw_spin_rq|task_rq)_lock\w*
     | kv?free | _*kmem_cache_(alloc|free)\w* | _+kmalloc\w* | kmalloc_(node_)?trace
     | _*alloc_(frozen_)?pages\w* | _*free_(unref_|frozen_)?pages? | __(folio_put|put_page)
     | ___slab_alloc | (alloc|free)_debug_processing | free_to_partial_list | check_object
@@ -46,6 +46,7 @@ _OPAQUE = re.compile(
 )
 _SPECIAL = {
     "__schedule": Kind.SWITCH,
+    "try_to_wake_up": Kind.WAKE,
     "handle_softirqs": Kind.SOFTIRQ,
     "__do_softirq": Kind.SOFTIRQ,
 }

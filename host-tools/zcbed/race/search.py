@@ -8,7 +8,7 @@ next point is the first access that conflicts: both touch the same 8 bytes, and 
 from collections.abc import Container, Generator, Iterable
 from dataclasses import dataclass, field
 
-from zcbed.machine.hold_plugin import WRITTEN, Interleaving, Point, Trace
+from zcbed.machine.hold_plugin import WOKEN, WRITTEN, Interleaving, Point, Trace
 
 _ATTEMPTS = 3
 
@@ -75,7 +75,8 @@ def _conflict(
 
 
 def _clashes(cell: int, touched: set[int]) -> bool:
-    return cell | WRITTEN in touched or cell ^ WRITTEN in touched
+    # A thread that is woken may run on the other CPU, and touch anything.
+    return cell | WRITTEN in touched or cell ^ WRITTEN in touched or cell == WOKEN
 
 
 def _in_focus(survey: Interleaving, ignored: Container[int]) -> bytes:
@@ -83,6 +84,6 @@ def _in_focus(survey: Interleaving, ignored: Container[int]) -> bytes:
     first, second = survey.first, survey.second
     touched = {cell for cell, flag in zip(second.cells, second.focused, strict=True) if flag}
     return bytes(
-        bool(flag or (_clashes(cell, touched) and cell not in ignored))
+        bool(flag or (_clashes(cell, touched) and cell not in ignored and cell != WOKEN))
         for cell, flag in zip(first.cells, first.focused, strict=True)
     )
