@@ -56,6 +56,7 @@ class Lab:
         self.notes: list[str] = []
         self.console_logs: list[Path] = []
         self.boot_failed = False
+        self.after_boot: list[Callable[[], None]] = []
         self.before_discard: list[Callable[[Guest], None]] = []
         """Called with each guest before it ends. The guest may be dead already."""
         self.current_guest: Guest | None = None
@@ -83,6 +84,8 @@ class Lab:
             self.boot_failed = True
             self.current_guest = self._boot()
             self.boot_failed = False
+            for callback in self.after_boot:
+                callback()
         return self.current_guest
 
     def path(self, topology: Topology, boot_arguments: Sequence[str] = ()) -> NetworkPath:

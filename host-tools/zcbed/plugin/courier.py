@@ -10,7 +10,7 @@ from zcbed.kernel.gcov import LineHits, add_hits
 from zcbed.net.lab import GUEST_TROUBLE
 from zcbed.plugin.judge import RESULT, Judge
 from zcbed.plugin.leaks import Leaks, has_kmemleak
-from zcbed.plugin.testbed import Testbed
+from zcbed.plugin.testbed import Testbed, uses_testbed
 from zcbed.report.journal import Entry
 from zcbed.report.model import Result
 
@@ -26,15 +26,13 @@ class Courier:
         self._revised: list[Result] = []
         self._hits: LineHits = {}
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
-        lab = self._testbed.started_lab
-        if lab and self._last_look not in lab.before_discard:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if uses_testbed(item) and not (lab := self._testbed.lab).before_discard:
             lab.before_discard.append(self._last_look)
-            self._leaks = Leaks(lab) if has_kmemleak(lab) else None
-        if self._leaks and not self._leaks.periods:
-            self._leaks.end_period(None)
-        return (yield)
+            if has_kmemleak(lab):
+                self._leaks = leaks = Leaks(lab)
+                lab.after_boot.append(lambda: leaks.end_period(None))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(
