@@ -100,6 +100,9 @@ def test_link_loss_completes_every_send(trial, path, disruption):
 @pytest.mark.parametrize("disruption", [ring_resized, driver_unbound, hot_unplugged])
 def test_ring_teardown_completes_every_send(trial, path, disruption):
     """Buffers that the device never returns are freed with the ring, and complete once."""
+    if disruption is ring_resized:
+        # A kernel that cannot do it is skipped now, and not with buffers stuck in its ring.
+        path.resize_ring(path.nic_device.tx_ring_size())
     check_loss_completes(trial, disruption)
 
 

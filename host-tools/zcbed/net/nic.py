@@ -109,7 +109,8 @@ def reap_ring(device: Device) -> None:
 def resize_ring(guest: Guest, device: Device, size: int) -> None:
     if guest.fabric.driver_feature != "VIRTIO_NET" or _features(guest, device)[40] != "1":
         raise MissingFeature("resizing a ring needs VIRTIO_F_RING_RESET (Linux 6.0, QEMU 7.2)")
-    device.namespace.run("ethtool", "-G", device.name, "tx", str(size))
+    if size != device.tx_ring_size():
+        device.namespace.run("ethtool", "-G", device.name, "tx", str(size))
 
 
 def _features(guest: Guest, device: Device) -> str:
