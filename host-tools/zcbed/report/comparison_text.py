@@ -106,7 +106,7 @@ def _evidence(change: Change, *, in_full: bool) -> Iterator[str]:
             )
         if in_full and not as_before:
             # Traces and commands are useless once wrapped.
-            splat = (finding.report or "").splitlines()
+            splat = "\n".join(filter(None, (finding.interleaving, finding.report))).splitlines()
             yield from (f"      {line}" for line in splat[:_SPLAT_LINES])
             if len(splat) > _SPLAT_LINES:
                 yield "      [...]"
