@@ -1,6 +1,7 @@
 """The ways a test can end other than by passing."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -12,12 +13,26 @@ class KernelFailure(AssertionError):
     """The kernel under test broke a promise, crashed or hung. Exit status 1."""
 
 
+class RaceFailure(KernelFailure):
+    """Its message holds no offset, so that it is the same in a kernel whose code has moved."""
+
+    interleaving: str
+
+
 class Leak(KernelFailure):
     """It has kept something for good."""
 
 
 class MissingFeature(Exception):
     """The kernel under test was built without something that a test needs: a skip."""
+
+
+WAITED = re.compile(r"\(waited [\d.]+ s\)")
+"""How a failure ends if it is that something did not happen."""
+
+
+def without_numbers(message: str) -> str:
+    return re.sub(r"[\d,. -]+", " ", message)
 
 
 def unknown_name(kind: str, name: str, choices: Iterable[str]) -> ZcbedError:

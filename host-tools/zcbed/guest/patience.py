@@ -1,11 +1,10 @@
 """How long to wait for something that the kernel owes."""
 
 import itertools
-import re
 import time
 from collections.abc import Callable
 
-from zcbed.errors import KernelFailure
+from zcbed.errors import KernelFailure, without_numbers
 
 _FULL = 10.0
 # By whether the symptom is familiar, and whether the audited test has waited in vain already.
@@ -32,13 +31,13 @@ class Patience:
 
     def allowance(self, what: str) -> float:
         """How long to wait before failing with `what`."""
-        familiar = _symptom(what) in self._familiar
+        familiar = without_numbers(what) in self._familiar
         return self.seconds * _SHARE[familiar, self.auditing and bool(self._expired)]
 
     def expired(self, what: str) -> KernelFailure:
         """Return the failure to raise when `what` did not happen in time."""
         failure = KernelFailure(f"{what} (waited {self.allowance(what):.1f} s)")
-        self._expired.add(_symptom(what))
+        self._expired.add(without_numbers(what))
         return failure
 
     def end_test(self, *, failed: bool) -> None:
@@ -71,7 +70,3 @@ class Patience:
         hurry = self._familiar or (self.auditing and self._expired)
         if not self.reached(condition, (lambda: self.allowance(describe())) if hurry else None):
             raise self.expired(describe())
-
-
-def _symptom(what: str) -> str:
-    return re.sub(r"[\d,. -]+", " ", what)

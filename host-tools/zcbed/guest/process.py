@@ -28,6 +28,10 @@ class GuestError(OSError):
         return f"{self.filename} failed with {errno_name(self.errno or 0)}"
 
 
+def outcome_of(status: int) -> str:
+    return "ok" if status >= 0 else errno_name(-status)
+
+
 class Call:
     """A call on its way. Passed to a later call of the same process, it stands for its result."""
 
@@ -57,7 +61,7 @@ class Call:
 
     def outcome(self) -> str:
         """Wait for the result, and return "ok" or the name of the errno."""
-        return "ok" if self.status() >= 0 else errno_name(-self.status())
+        return outcome_of(self.status())
 
     def __index__(self) -> int:
         return self.result()

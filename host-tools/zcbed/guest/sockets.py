@@ -5,9 +5,10 @@ import errno
 import select
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
+from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import Argument, Out, Pointer, Struct, iovecs, timespec
 from zcbed.guest.process import Call, GuestError, Process, errno_name
 
@@ -16,6 +17,8 @@ _BPF_RETURN_ZERO = struct.pack("HBBI", 0x06, 0, 0, 0)
 MSGHDR = "PIPNPNi0P"
 MMSGHDR = f"{MSGHDR}I0P"
 _CMSG_HEADER = struct.Struct("Nii")
+_MEMINFO = struct.Struct("9i")
+_QUANTUM = 4096
 
 
 class ControlMessage(NamedTuple):
@@ -42,6 +45,12 @@ class MemoryInfo(NamedTuple):
     optmem: int
     backlog: int
     drops: int
+
+    def check_reserve(self) -> None:
+        """With nothing queued, all that a socket has reserved is unused, and whole pages."""
+        idle = not (self.rmem_alloc or self.wmem_queued)
+        if self.fwd_alloc < 0 or (idle and self.fwd_alloc % _QUANTUM):
+            raise KernelFailure(f"sk_forward_alloc of an idle socket is {self.fwd_alloc}")
 
 
 def inet_address(host: str, port: int) -> bytes:
@@ -179,8 +188,18 @@ class Socket(Descriptor):
         return int.from_bytes(self.option_bytes(level, name, 4), "little", signed=True)
 
     def memory(self) -> MemoryInfo:
-        data = self.option_bytes(socket.SOL_SOCKET, _SO_MEMINFO, 36)
-        return MemoryInfo(*struct.unpack("9i", data))
+        return self.queue_memory()()
+
+    def queue_memory(self) -> Callable[[], MemoryInfo]:
+        value, size = Out(_MEMINFO.size), Struct("i", _MEMINFO.size)
+        arguments = (self.fd, socket.SOL_SOCKET, _SO_MEMINFO, value, size)
+        call = self.process.submit("getsockopt", *arguments)
+
+        def memory() -> MemoryInfo:
+            call.result()
+            return MemoryInfo(*_MEMINFO.unpack(value.data))
+
+        return memory
 
     def queue_bind(self, address: bytes) -> Call:
         return self.process.post("bind", self.fd, address, len(address))

@@ -39,6 +39,24 @@ def require_zerocopy_sends(guest: Guest) -> None:
         raise MissingFeature("the kernel lacks io_uring SEND_ZC and SENDMSG_ZC (6.1)")
 
 
+def send_sqe(
+    queues: Queues,
+    sock: Socket,
+    buffers: Sequence[Buffer],
+    operation: Operation,
+    address: bytes | None = None,
+    control: Sequence[ControlMessage] = (),
+) -> Sqe:
+    """Of a send that reports whether it was copied."""
+    sqe = Sqe(SEND_ZC, ioprio=REPORT_USAGE, fd=int(sock.fd))
+    if operation == "sendmsg":
+        header = message_header([(b.address, len(b)) for b in buffers], address, control)
+        return sqe._replace(opcode=SENDMSG_ZC, addr=queues.place(header), len=1)
+    (buffer,) = buffers
+    sqe = sqe._replace(addr=buffer.address, len=len(buffer))
+    return sqe._replace(addr2=queues.place(address), addr_len=len(address or b""))
+
+
 class Ring:
     """A ring of the agent or of a worker, charged to a user of its own."""
 
@@ -83,15 +101,8 @@ class Ring:
         """Queue a send without submitting it. `fields` overrule those of the SQE."""
         buffers = self._buffers(payload)
         sock = target.socket if isinstance(target, Sender) else target
-        sqe = Sqe(SEND_ZC, ioprio=REPORT_USAGE, fd=int(sock.fd), msg_flags=msg_flags)
-        if operation == "sendmsg":
-            header = message_header([(b.address, len(b)) for b in buffers], address, control)
-            sqe = sqe._replace(opcode=SENDMSG_ZC, addr=self.queues.place(header), len=1)
-        else:
-            (buffer,) = buffers
-            sqe = sqe._replace(addr=buffer.address, len=len(buffer))
-            sqe = sqe._replace(addr2=self.queues.place(address), addr_len=len(address or b""))
-        sqe = sqe._replace(**fields)
+        sqe = send_sqe(self.queues, sock, buffers, operation, address, control)
+        sqe = sqe._replace(**{"msg_flags": msg_flags, **fields})
         if operation == "fixed":
             index = fields["buf_index"] if "buf_index" in fields else self._index_of(buffers[0])
             sqe = sqe._replace(ioprio=sqe.ioprio | self.FIXED_BUF, buf_index=index)

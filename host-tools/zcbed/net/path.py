@@ -93,13 +93,16 @@ class NetworkPath:
 
     def held(self, lane: Lane = Lane.FIRST, device: Device | None = None) -> Hold:
         """Hold a lane's packets in front of the sender's device, or of another one."""
+        self._holds.append(Hold(self.gate(device or self.device), lane, self.guest.timeline))
+        return self._holds[-1]
+
+    def gate(self, device: Device) -> Gate:
+        """The device's own, until the test ends."""
         self.guest.require("NET_SCH_PRIO", "NET_SCH_PLUG")
-        device = device or self.device
         key = (device.namespace.name, device.name)
         if key not in self._gates:
             self._gates[key] = Gate(device)
-        self._holds.append(Hold(self._gates[key], lane, self.guest.timeline))
-        return self._holds[-1]
+        return self._gates[key]
 
     @contextlib.contextmanager
     def device_stalled(self) -> Iterator[None]:

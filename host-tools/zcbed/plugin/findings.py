@@ -4,13 +4,12 @@ import contextlib
 
 import pytest
 
-from zcbed.errors import KernelFailure, Leak, MissingFeature, ZcbedError
+from zcbed.errors import KernelFailure, Leak, MissingFeature, RaceFailure, ZcbedError
 from zcbed.guest.guest import KernelBug
 from zcbed.guest.process import GuestError
 from zcbed.kernel.decode import decode_splat
 from zcbed.kernel.model import Kernel
 from zcbed.plugin.testbed import CPU_HOLD
-from zcbed.race.hold import RaceFailure
 from zcbed.report.finding import Finding, Kind, findings_in_log
 
 SKIPS = (MissingFeature, pytest.skip.Exception)

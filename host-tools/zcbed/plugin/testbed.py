@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -16,9 +17,11 @@ from zcbed.kernel.resolve import resolve
 from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import Family, Protocol, Topology, load_topologies, shipped_names
 from zcbed.options import SuiteOptions
-from zcbed.race.hold import CpuHold
 from zcbed.report.known_faults import KnownFaults
 from zcbed.zerocopy.trial import Trial
+
+if TYPE_CHECKING:
+    pass
 
 CELL_FIXTURE, TESTBED_FIXTURE = "_zcbed_cell", "_zcbed_testbed"
 
@@ -126,5 +129,5 @@ class Testbed:
             self.started_lab.discard_guest()
 
 
-CPU_HOLD = pytest.StashKey[CpuHold]()
+CPU_HOLD = pytest.StashKey["CpuHold"]()
 TESTBED = pytest.StashKey[Testbed]()

@@ -7,12 +7,12 @@ from typing import NamedTuple, Self
 
 from zcbed.guest.arguments import Out
 from zcbed.guest.channel import GuestLost
-from zcbed.guest.process import Call
 from zcbed.guest.sockets import Socket
 from zcbed.net.device import Device
 from zcbed.net.hold import Lane
 from zcbed.race.operation import Operation, Step
-from zcbed.race.stage import SLOTS, Plug, Stage
+from zcbed.race.plugs import Plugs
+from zcbed.race.stage import SLOTS, Stage
 from zcbed.zerocopy.abi import SO_SNDBUFFORCE
 from zcbed.zerocopy.memory import POISON
 
@@ -45,7 +45,7 @@ class Connection:
         self.lossy = False
         """Whether an operation may discard what was sent."""
         self._is_second = beside is not None
-        self._closed_plugs: list[Plug] = beside._closed_plugs if beside else []
+        self._plugs: Plugs = beside._plugs if beside else Plugs(self.agent)
         self._free_lanes: list[Lane] = beside._free_lanes if beside else [Lane.FIRST, Lane.SECOND]
         self._sleepers: list[Operation] = []
         self._arrived = bytearray()
@@ -78,20 +78,20 @@ class Connection:
     def free_clone(self, *, uncloned: bool = False, size: int = SIZE, flags: int = 0) -> Operation:
         """Free a packet's mirror image, with no socket lock. Uncloned, it has its own reference."""
         mirror = Device(self.stage.path.sender, "mirror")
-        plug = self._close(self.stage.plug(mirror))
+        release = self._plugs.close(self.stage.gate(mirror))
         self._mark(_MIRROR_AND_UNCLONE if uncloned else _MIRROR)
         self.send_now(size, flags)
         self._mark(0)
-        return Operation("free_clone", plug.release())
+        return Operation("free_clone", release)
 
     def hold_packets(self) -> Operation:
         """Park what is sent from now on. Return the operation that delivers it."""
-        return Operation("deliver", self._park().release())
+        return Operation("deliver", self._park())
 
     def hold_acks(self) -> Operation:
         """Park the peer's ACKs from now on. Return the operation that releases them."""
-        plug = self._close(self.stage.plug(Device(self.stage.path.peer, "eth0")))
-        return Operation("complete", plug.release())
+        gate = self.stage.gate(Device(self.stage.path.peer, "eth0"))
+        return Operation("complete", self._plugs.close(gate))
 
     def close(self) -> Operation:
         self.socket.closed = self.lossy = True
@@ -111,7 +111,7 @@ class Connection:
         if error is None:
             with self.check:
                 self._audit()
-        self._release_all()
+        self._plugs.release_all()
         if self._stream:
             self._receiver.close()
         self.socket.close()
@@ -127,40 +127,27 @@ class Connection:
         self.agent.post("fill", address, _FIRST_BYTE + slot, size)
         return Payload(address, size, _FIRST_BYTE + slot)
 
-    def _post(self, step: Step) -> Call:
-        return self.agent.post(step.name, *step.arguments)
-
-    def _park(self) -> Plug:
+    def _park(self) -> Step:
         """A stream has one lane, so that it stays in order."""
         lane = self._free_lanes[0]
         if lane != Lane.FIRST:
             self._use(lane)
-        return self._close(self.stage.plug(self.stage.path.device, lane))
+        return self._plugs.close(self.stage.gate(self.stage.path.device), lane)
 
     def _park_now(self, sends: int) -> Step:
-        plug = self._park()
+        release = self._park()
         for _ in range(sends):
             self.send_now()
         if not self._stream:
             del self._free_lanes[0]
             self._use(Lane.BYPASS)
-        return plug.release()
-
-    def _close(self, plug: Plug) -> Plug:
-        if plug not in self._closed_plugs:
-            self._closed_plugs.append(plug)
-            self._post(plug.close)
-        return plug
+        return release
 
     def _use(self, lane: Lane) -> None:
         self.socket.queue_option(socket.SOL_SOCKET, socket.SO_PRIORITY, lane)
 
     def _mark(self, mark: int) -> None:
         self.socket.queue_option(socket.SOL_SOCKET, socket.SO_MARK, mark)
-
-    def _release_all(self) -> None:
-        while self._closed_plugs:
-            self._post(self._closed_plugs.pop().release())
 
     def _sleeper(self, name: str, step: Step) -> Operation:
         self._sleepers.append(Operation(name, step))

@@ -11,7 +11,7 @@ from collections.abc import Container, Generator, Iterator, Sequence
 from types import TracebackType
 from typing import Self
 
-from zcbed.errors import KernelFailure, MissingFeature, ZcbedError
+from zcbed.errors import WAITED, KernelFailure, MissingFeature, RaceFailure, ZcbedError
 from zcbed.guest.checks import Checks
 from zcbed.guest.process import Call
 from zcbed.kernel.decode import decode_splat
@@ -52,7 +52,6 @@ _SPECIAL = {
 }
 # gcov's counters lie among the kernel's variables, and every branch writes one.
 _STATIC_DATA = range(0xFFFF_FFFF_8000_0000, 1 << 64)
-_WAITED = re.compile(r" \(waited [\d.]+ s\)")
 _SURVEYS, _VAIN_WAITS, _FINDINGS_KEPT = 5, 2, 20
 _CALLERS_SHOWN = 6
 _QUEUE_AND_WAKE = (
@@ -65,12 +64,6 @@ _MODULAR = ("VHOST_NET", "TUN", "MACVTAP", "BRIDGE", "VETH", "DUMMY", "IPV6")
 
 _opaque_ranges: weakref.WeakKeyDictionary[HoldPlugin, list[tuple[int, int]]]
 _opaque_ranges = weakref.WeakKeyDictionary()
-
-
-class RaceFailure(KernelFailure):
-    """Its message holds no offset, so that it is the same in a kernel whose code has moved."""
-
-    interleaving: str
 
 
 class Turn:
@@ -197,10 +190,10 @@ class CpuHold:
 
     def judge(self, turn: Turn, failures: Sequence[BaseException]) -> None:
         """Record each failure once, with the first interleaving that showed it."""
-        self._vain_waits += any(_WAITED.search(str(failure)) for failure in failures)
+        self._vain_waits += any(WAITED.search(str(failure)) for failure in failures)
         for failure in failures:
             what = f"{' and '.join(sorted(turn.names))} at once: {failure}"
-            key = _WAITED.sub("", what)
+            key = WAITED.sub("", what)
             if key not in self._reported and len(self._reported) < _FINDINGS_KEPT:
                 self._reported.add(key)
                 finding = RaceFailure(what).with_traceback(failure.__traceback__)

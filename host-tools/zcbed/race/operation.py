@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from zcbed.errors import ZcbedError
 from zcbed.guest.arguments import Argument, Pointer, Struct
-from zcbed.guest.process import Call, Process, errno_name
+from zcbed.guest.process import Call, Process, outcome_of
 
 _ARGUMENTS = 6
 _STEP = "q6Qq"
@@ -20,6 +20,10 @@ class Step:
         self.arguments = arguments
         self.source: Callable[[], int] | None = None
 
+    def post(self, process: Process) -> None:
+        """Queue the call outside any race."""
+        self.source = process.post(self.name, *self.arguments).status
+
     def status(self) -> int:
         """Wait for the result, which is minus the errno if the call failed."""
         if self.source is None:
@@ -28,7 +32,7 @@ class Step:
 
     def outcome(self) -> str:
         """Wait for the result, and return "ok" or the name of the errno."""
-        return "ok" if self.status() >= 0 else errno_name(-self.status())
+        return outcome_of(self.status())
 
 
 class Operation:

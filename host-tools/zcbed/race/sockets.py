@@ -9,22 +9,19 @@ from typing import NamedTuple
 from zcbed.guest.arguments import Out, Struct
 from zcbed.guest.epoll import Epoll
 from zcbed.guest.guest import LOCKED_MEMORY_LIMIT
-from zcbed.guest.process import errno_name
+from zcbed.guest.process import outcome_of
 from zcbed.guest.sockets import ControlMessage, MemoryInfo, message_header
 from zcbed.race.connection import SIZE, Connection, Payload
 from zcbed.race.operation import Operation, Step
 from zcbed.race.stage import SLOTS, Stage
 from zcbed.zerocopy import abi
 from zcbed.zerocopy.flood import NOTIFICATION
-from zcbed.zerocopy.ledger import ERROR_CHANNELS, EXTENDED_ERROR, ExtendedError, describe_ids
+from zcbed.zerocopy.ledger import ERROR_CHANNELS, ExtendedError, Ledger, describe_ids
 from zcbed.zerocopy.memlock import pages_charged_for
 from zcbed.zerocopy.memory import POISON
 
-_SO_MEMINFO = 55
 _SO_EE_ORIGIN_TIMESTAMPING = 4
-_QUANTUM = 4096
 _ROOM = 32
-_RANGES_SHOWN = 6
 
 
 class _Send(NamedTuple):
@@ -56,8 +53,8 @@ class RacedSocket(Connection):
     def send_now(self, size: int = SIZE, flags: int = 0) -> None:
         payload = self._payload(self._early_sends, size)
         self._early_sends += 1
-        call = self._post(self._sendto(payload, flags))
-        self._sends.append(_Send(call.status, payload, True, ("ok",)))
+        (step := self._sendto(payload, flags)).post(self.agent)
+        self._sends.append(_Send(step.status, payload, True, ("ok",)))
 
     def send(self, flags: int = 0) -> Operation:
         return Operation("append" if flags & socket.MSG_MORE else "send", self._racing_send(flags))
@@ -96,7 +93,7 @@ class RacedSocket(Connection):
 
     def timestamp_now(self) -> None:
         [step] = self.timestamp().steps
-        step.source = self._post(step).status
+        step.post(self.agent)
 
     def read(self) -> Operation:
         """Empty the error queue, and overwrite each buffer that it reports free."""
@@ -158,34 +155,22 @@ class RacedSocket(Connection):
         self._reads.append(_Read(step.status, records))
         return step
 
-    def _queue_read(self) -> None:
-        step = self._reader()
-        step.source = self._post(step).status
-
     def _queue_idleness(self) -> Callable[[], MemoryInfo]:
         """Empty the error queue. The result says what the socket is then charged with."""
-        self._queue_read()
-        value, size = Out(4 * len(MemoryInfo._fields)), Struct("i", 4 * len(MemoryInfo._fields))
-        arguments = (self.socket.fd, socket.SOL_SOCKET, _SO_MEMINFO, value, size)
-        call = self.agent.submit("getsockopt", *arguments)
-
-        def memory() -> MemoryInfo:
-            call.result()
-            return MemoryInfo(*memoryview(value.data).cast("i"))
-
-        return memory
+        self._reader().post(self.agent)
+        return self.socket.queue_memory()
 
     def _audit(self) -> None:
         usable = not self.socket.closed
         if self._room_for:
             self.stage.guest.limit_locked_memory(LOCKED_MEMORY_LIMIT)
         if usable:
-            self._queue_read()  # What completed too early is overwritten while it is parked.
-        self._release_all()
+            # What completed too early is overwritten while it is parked.
+            self._reader().post(self.agent)
+        self._plugs.release_all()
         racing = len(self._sends)
         if usable and not self.lossy:
-            last = self._racing_send(0)  # Its id shows where the counter was left.
-            last.source = self._post(last).status
+            self._racing_send(0).post(self.agent)  # Its id shows where the counter was left.
         memory = self._queue_idleness() if usable else None
         all_there = self._queue_receive(len(self._sends))
         while self._epolls:
@@ -206,7 +191,7 @@ class RacedSocket(Connection):
         ids = 0
         for send in self._sends:
             status = send.status()
-            outcome = "ok" if status >= 0 else errno_name(-status)
+            outcome = outcome_of(status)
             if outcome not in (*send.outcomes, *excused):
                 self.check.breach(f"a send gave {outcome}, not {' or '.join(send.outcomes)}")
             elif 0 <= status != send.payload.size:
@@ -236,40 +221,25 @@ class RacedSocket(Connection):
                 self.stage.guest.patience.until(
                     idle, lambda: f"an idle socket stays charged with {charges()}"
                 )
-            reserved = latest[-1].fwd_alloc
-            if reserved < 0 or reserved % _QUANTUM:
-                self.check.breach(f"sk_forward_alloc of an idle socket is {reserved}")
+            latest[-1].check_reserve()
 
     def _judge_entries(self, ids: int) -> None:
         """Once no option memory is charged, no notification is still to come."""
-        entries = []
+        ledger, timestamps, uncopied = Ledger(self.stage.domain), 0, list[int]()
+        for _ in range(ids):
+            ledger.issue()
         for status, records in self._reads:
             size = status() * NOTIFICATION.size
-            for *channel, error in NOTIFICATION.iter_unpack(records.data[:size]):
-                entries.append(ExtendedError(*EXTENDED_ERROR.unpack(error)))
-                if tuple(channel) != ERROR_CHANNELS[self.stage.domain]:
-                    self.check.breach(f"an error queue entry has cmsg level and type {channel}")
-        others = [entry for entry in entries if entry.origin != _SO_EE_ORIGIN_TIMESTAMPING]
-        if (timestamps := len(entries) - len(others)) != self._timestamps:
+            for entry in map(ControlMessage._make, NOTIFICATION.iter_unpack(records.data[:size])):
+                if ExtendedError.of(entry).origin == _SO_EE_ORIGIN_TIMESTAMPING:
+                    timestamps += 1
+                    continue
+                with self.check:
+                    if not (completion := ledger.complete(entry)).copied and not self.lossy:
+                        uncopied.append(completion.first)
+        if timestamps != self._timestamps:
             self.check.breach(f"{timestamps} timestamps were queued, not {self._timestamps}")
-
-        reported, uncopied = list[int](), list[int]()
-        for entry in others:
-            sound = (0, abi.SO_EE_ORIGIN_ZEROCOPY, 0, entry.code & abi.SO_EE_CODE_ZEROCOPY_COPIED)
-            if entry[:4] != sound or not 0 <= entry.data - entry.info <= 2 * len(self._sends):
-                self.check.breach(f"malformed notification: {entry}")
-                continue
-            reported += range(entry.info, entry.data + 1)
-            if not entry.code and not self.lossy:
-                uncopied.append(entry.info)
-        if sorted(reported) != list(range(ids)):
-            self.check.breach(f"{ids} sends were reported as {_listing(reported)}")
+        if lost := ledger.owed():
+            self.check.breach(f"no notification for ids {describe_ids(lost)}")
         if uncopied:
             self.check.breach(f"id {describe_ids(uncopied)} was copied, but reported as zerocopy")
-
-
-def _listing(ids: list[int]) -> str:
-    if len(ids) > _RANGES_SHOWN:
-        twice = {number for number in ids if ids.count(number) > 1}
-        return f"ids {describe_ids(set(ids))}, of which twice: {describe_ids(twice) or 'none'}"
-    return f"ids {sorted(ids)}"

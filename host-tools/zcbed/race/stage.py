@@ -1,22 +1,19 @@
-"""What the turns of one test share: the plugs, the peer's socket and the buffers."""
+"""What the turns of one test share: the gates, the peer's socket and the buffers."""
 
-import errno
 import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
 from zcbed.errors import MissingFeature
 from zcbed.guest.arguments import Out
-from zcbed.guest.guest import LOCKED_MEMORY_LIMIT
 from zcbed.guest.sockets import Socket, inet_address
 from zcbed.net.addresses import ADDRESS_FAMILIES
 from zcbed.net.device import Device
-from zcbed.net.hold import BUFFER, RELEASE_INDEFINITE, Gate, Lane
+from zcbed.net.hold import Gate
 from zcbed.net.topology import Family, Protocol
 from zcbed.race.cpus import Cpus
-from zcbed.race.operation import Step
-from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_RCVBUFFORCE, SO_ZEROCOPY
-from zcbed.zerocopy.memlock import locked_pages, pages_charged_for
+from zcbed.zerocopy.abi import SO_RCVBUFFORCE, SO_ZEROCOPY
+from zcbed.zerocopy.memlock import locked_pages, queue_probes
 from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.trial import Trial
 
@@ -32,24 +29,12 @@ class Endpoint(NamedTuple):
     pool: Buffer
 
 
-class Plug:
-    """One lane of a device. Whichever CPU releases it also transmits and frees its packets."""
-
-    def __init__(self, gate: Gate, lane: Lane) -> None:
-        self.close = Step("sendto", *gate.plug_call(lane, BUFFER))
-        self._release = gate.plug_call(lane, RELEASE_INDEFINITE)
-
-    def release(self) -> Step:
-        return Step("sendto", *self._release)
-
-
 class Stage:
     def __init__(self, trial: Trial, cpus: Cpus, protocol: Protocol, family: Family) -> None:
         self.guest = guest = trial.guest
         self.path = path = trial.path
         if family not in path.families:
             raise MissingFeature("the kernel lacks CONFIG_IPV6")
-        guest.require("NET_SCH_PRIO", "NET_SCH_PLUG")
         self.cpus = cpus
         self.protocol = protocol
         self.domain = ADDRESS_FAMILIES[family]
@@ -57,8 +42,7 @@ class Stage:
         self.check = trial.check
         self.locked_at_rest = 0
         self.trial = trial
-        self._gates: dict[tuple[str | None, str], Gate] = {}
-        self._plugs: dict[tuple[Gate, Lane], Plug] = {}
+        self._gates: set[Gate] = set()
 
         self.endpoints = [self._new_endpoint(family) for _ in range(2)]
 
@@ -69,16 +53,12 @@ class Stage:
         trial.defer(guest.agent.post, "close", self._statistics)
         self._sockets_at_rest = path.sender.sockets_in_use()
 
-    def plug(self, device: Device, lane: Lane = Lane.FIRST) -> Plug:
-        name = device.namespace.name, device.name
-        if name not in self._gates:
-            self._gates[name] = Gate(device)
-            self.trial.defer(self._gates[name].remove)
+    def gate(self, device: Device) -> Gate:
+        gate = self.path.gate(device)
+        if gate not in self._gates:
+            self._gates.add(gate)
             self._sockets_at_rest += device.namespace is self.path.sender  # The gate's own.
-        key = self._gates[name], lane
-        if key not in self._plugs:
-            self._plugs[key] = Plug(*key)
-        return self._plugs[key]
+        return gate
 
     def steer_arrivals(self, cpu: int) -> None:
         """Have RPS move the peer's receiving, and so each copy and completion, to one CPU."""
@@ -132,12 +112,5 @@ class Stage:
         return lambda: read.result() and int(text.data.split()[2])
 
     def _queue_gauge(self) -> Callable[[], bool]:
-        """A send must just fit under one limit, and not under the next lower."""
-        guest, sends = self.guest, []
-        enough = self.locked_at_rest + pages_charged_for(guest, 1)
-        for pages in (enough - 1, enough):
-            guest.limit_locked_memory(pages * guest.page_size)
-            arguments = (self._gauge.fd, b".", 1, MSG_ZEROCOPY, None, 0)
-            sends.append(guest.agent.submit("sendto", *arguments))
-        guest.limit_locked_memory(LOCKED_MEMORY_LIMIT)
-        return lambda: [send.status() == -errno.ENOBUFS for send in sends] == [True, False]
+        fits = queue_probes(self.guest, self._gauge, self.locked_at_rest - 1, self.locked_at_rest)
+        return lambda: fits() == [False, True]

@@ -3,10 +3,9 @@
 import errno
 import socket
 
-from zcbed.guest.sockets import message_header
 from zcbed.interfaces import uring
 from zcbed.interfaces.uring_ledger import Request, UringLedger
-from zcbed.interfaces.uring_queues import Queues, Sqe, waiting_arguments
+from zcbed.interfaces.uring_queues import Queues, waiting_arguments
 from zcbed.race.connection import SIZE, Connection, Payload
 from zcbed.race.operation import Operation, Step
 from zcbed.race.stage import Stage
@@ -57,7 +56,7 @@ class RacedRing(Connection):
         if self._owner_cpu:
             self.stage.cpus.run(Operation("submit", step), Operation("nothing"))
         else:
-            self._post(step)
+            step.post(self.agent)
 
     def send(self, flags: int = 0) -> Operation:
         return Operation("submit", self._submission(SIZE, flags))
@@ -73,24 +72,16 @@ class RacedRing(Connection):
         buffer = self.pool[payload.address - self.pool.address :][:size]
         request = self._ledger.issue(operation, [buffer], reports=True)
         self._payloads[request] = payload
-        sqe = Sqe(
-            uring.SEND_ZC,
-            ioprio=uring.REPORT_USAGE | (uring.Ring.FIXED_BUF if operation == "fixed" else 0),
-            fd=int(self.socket.fd),
-            addr=payload.address,
-            len=size,
-            msg_flags=flags | socket.MSG_DONTWAIT,
-            user_data=request.user_data,
-        )
-        if operation == "sendmsg":
-            header = self._queues.place(message_header([(payload.address, size)]))
-            sqe = sqe._replace(opcode=uring.SENDMSG_ZC, addr=header, len=1)
-        self._queues.push(sqe)
+        sqe = uring.send_sqe(self._queues, self.socket, [buffer], operation)
+        if operation == "fixed":
+            sqe = sqe._replace(ioprio=sqe.ioprio | uring.Ring.FIXED_BUF)
+        flags |= socket.MSG_DONTWAIT
+        self._queues.push(sqe._replace(msg_flags=flags, user_data=request.user_data))
         return Step("io_uring_enter", *self._queues.publish(), 0, 0, None, 0)
 
     def _audit(self) -> None:
         self._reap(0)  # What completed too early is overwritten while it is parked.
-        self._release_all()
+        self._plugs.release_all()
         if self._stream and not self.socket.closed:
             self.socket.queue_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Uncorks.
         self._judge_sleepers()

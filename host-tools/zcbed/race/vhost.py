@@ -4,11 +4,9 @@ from typing import Self
 
 from zcbed.guest.arguments import Out
 from zcbed.guest.channel import GuestLost
-from zcbed.guest.process import errno_name
-from zcbed.net.hold import Lane
 from zcbed.race.cpus import Cpus
 from zcbed.race.operation import Operation, Step
-from zcbed.race.stage import Plug
+from zcbed.race.plugs import Plugs
 from zcbed.vhost.backends import Backend
 from zcbed.vhost.device import Ioctl
 from zcbed.vhost.frames import Flaw, Frame
@@ -32,11 +30,7 @@ class RacedVring:
         self._trial = trial
         self._vhost = vhost
         self._cpus = cpus
-        self._agent = trial.guest.agent
-        self._plugs = {
-            route: Plug(vhost.network.gate(route), Lane.FIRST)
-            for route in (SINK, SECOND_SINK, WIRE)
-        }
+        self._plugs = Plugs(trial.guest.agent)
         self._spare_backend: Backend | None = None
         self._open_ring: Ring | None = None
 
@@ -50,7 +44,6 @@ class RacedVring:
         self._ring = self._open_ring
         self._ring.frame_memory = self._pool
         self._earlier_failures = len(self._trial.check.failures)
-        self._closed_plugs: list[Plug] = []
         self._free_routes = [SINK, SECOND_SINK]
         self._parked: list[Sent] = []
         self._posted: list[Sent] = []
@@ -63,8 +56,9 @@ class RacedVring:
         """Release frames to a device that frees them, or that copies them first."""
         route = WIRE if copied else self._free_routes.pop(0)
         self._copies |= copied
+        release = self._close(route)
         self._park(route, frames)
-        return Operation("copy" if copied else "complete", self._plugs[route].release())
+        return Operation("copy" if copied else "complete", release)
 
     def park(self, frames: int = 1) -> None:
         """Leave frames pending throughout the race."""
@@ -72,15 +66,13 @@ class RacedVring:
 
     def hold_frames(self) -> Operation:
         """Park what is transmitted from now on. Return the operation that frees it."""
-        plug = self._plugs[self._free_routes[0]]
-        self._close(plug)
-        return Operation("complete", plug.release())
+        return Operation("complete", self._close(self._free_routes[0]))
 
     def transmit(self, frames: int = 1, *, parked: bool = False) -> Operation:
         """Post frames, and kick unless vhost has asked not to be. Call this last."""
         route = self._free_routes[0] if self._free_routes else SINK
         if parked:
-            self._close(self._plugs[route])
+            self._close(route)
         posting = self._post(*[Frame(_SIZE, route, lost=self._closing)] * frames)
         if parked:
             self._parked += self._posted[-frames:]
@@ -133,7 +125,7 @@ class RacedVring:
         elif error is None:
             with check:
                 self._audit()
-        self._release_all()
+        self._plugs.release_all()
         if self._closing or error or len(check.failures) > self._earlier_failures:
             self._open_ring = None
 
@@ -141,7 +133,7 @@ class RacedVring:
         ring, check = self._ring, self._trial.check
         for step in self._ioctls:
             if step.status() < 0:
-                check.breach(f"an ioctl failed with {errno_name(-step.status())}")
+                check.breach(f"an ioctl failed with {step.outcome()}")
         for step, frame in self._wire_reads:
             if (size := step.status()) > 0:
                 self._vhost.ledger.saw(frame.data[self._vhost.network.wire.header_size : size])
@@ -149,7 +141,7 @@ class RacedVring:
             ring.outstanding()
             if early := sum(sent.returned for sent in self._parked):
                 check.breach(f"vhost returned {early} frames that were still held")
-        self._release_all()
+        self._plugs.release_all()
         if self._detached:
             self._attach()
             ring.kick()  # For what was posted while there was no backend.
@@ -174,18 +166,12 @@ class RacedVring:
         self._posted += batch
         return Step("publish", *arguments)
 
+    def _close(self, route: Route) -> Step:
+        return self._plugs.close(self._vhost.network.gate(route))
+
     def _park(self, route: Route, frames: int) -> list[Sent]:
-        self._close(self._plugs[route])
+        self._close(route)
         batch = self._ring.send(*[Frame(_SIZE, route)] * frames)
         if any(sent.returned for sent in batch):
             self._trial.check.breach("vhost copied a frame that it could share")
         return batch
-
-    def _close(self, plug: Plug) -> None:
-        self._closed_plugs.append(plug)
-        self._agent.post(plug.close.name, *plug.close.arguments)
-
-    def _release_all(self) -> None:
-        while self._closed_plugs:
-            release = self._closed_plugs.pop().release()
-            self._agent.post(release.name, *release.arguments)

@@ -5,6 +5,7 @@ from typing import Literal
 
 import pydantic
 
+from zcbed.errors import WAITED, without_numbers
 from zcbed.machine.splats import COMPLAINT, find_splats, signature
 from zcbed.resources import digest
 from zcbed.schema import Record
@@ -12,7 +13,7 @@ from zcbed.schema import Record
 Kind = Literal["check", "ledger", "splat", "crash", "leak", "error"]
 """All but `error`, which is the test's own or the host's, are the kernel's failures."""
 
-_INCIDENTAL = re.compile(r"\(waited [\d.]+ s\)|in \d+ s\b|\b0x[0-9a-f]{9,}|\b[0-9a-f]{16}\b")
+_INCIDENTAL = re.compile(WAITED.pattern + r"|in \d+ s\b|\b0x[0-9a-f]{9,}|\b[0-9a-f]{16}\b")
 _OF_ONE_STATEMENT = re.compile(r"(?m)^assert |failed with \w+$")
 
 
@@ -46,7 +47,7 @@ class Finding(Record):
     @property
     def likeness(self) -> str:
         """The same without its numbers."""
-        return re.sub(r"[\d,. -]+", " ", self.essence)
+        return without_numbers(self.essence)
 
     @property
     def headline(self) -> str:

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from zcbed.errors import without_numbers
 from zcbed.options import NO_TOPOLOGY
 from zcbed.report.model import OUTCOMES, Outcome, Result, Run
 from zcbed.report.reach import describe_points
@@ -27,7 +28,7 @@ def abridged(names: Sequence[str]) -> str:
 def likeness(result: Result | None) -> list[str]:
     """Equal for results that say the same but for their numbers, so that one can stand for all."""
     found = result.every_finding() if result else []
-    return sorted({re.sub(r"[\d,. -]+", "", finding.headline) for finding in found})
+    return sorted({without_numbers(finding.headline) for finding in found})
 
 
 def finding_parts(result: Result) -> list[tuple[str, str]]:

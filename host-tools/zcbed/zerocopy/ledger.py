@@ -31,6 +31,10 @@ class ExtendedError(NamedTuple):
     info: int
     data: int
 
+    @classmethod
+    def of(cls, report: ControlMessage) -> "ExtendedError":
+        return cls(*EXTENDED_ERROR.unpack_from(report.data))
+
 
 class Completion(NamedTuple):
     """One notification: an inclusive range of ids, and the copied flag."""
@@ -83,7 +87,7 @@ class Ledger:
         reports = [control for control in message.control if control[:2] in ERROR_CHANNELS.values()]
         if len(reports) != 1 or len(reports[0].data) < EXTENDED_ERROR.size:
             raise KernelFailure(f"an error queue entry has no single extended error: {message}")
-        entry = ExtendedError(*EXTENDED_ERROR.unpack_from(reports[0].data))
+        entry = ExtendedError.of(reports[0])
         if entry.origin not in (0, abi.SO_EE_ORIGIN_ZEROCOPY):
             self.other_errors.append(entry)
             return None
@@ -93,7 +97,7 @@ class Ledger:
         return self.complete(reports[0])
 
     def complete(self, report: ControlMessage) -> Completion:
-        error, origin, _, code, first, last = EXTENDED_ERROR.unpack_from(report.data)
+        error, origin, _, code, first, last = ExtendedError.of(report)
         for wrong, what in (
             (report[:2] != self.channel, f"cmsg level and type {report[:2]}"),
             (origin != abi.SO_EE_ORIGIN_ZEROCOPY, f"ee_origin {origin}"),

@@ -4,10 +4,10 @@ import bisect
 import contextlib
 import errno
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from zcbed.guest.guest import LOCKED_MEMORY_LIMIT, Guest
-from zcbed.guest.sockets import inet_address
+from zcbed.guest.sockets import Socket, inet_address
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
 
 _PROBE_PAGES = 2
@@ -40,16 +40,25 @@ def locked_pages(guest: Guest, uid: int | None = None, guess: int = 0) -> int:
     return counts.start + bisect.bisect_left(counts, True, key=lambda n: _at_most(guest, uid, n)[0])
 
 
+def queue_probes(
+    guest: Guest, sock: Socket, *counts: int, address: bytes | None = None
+) -> Callable[[], list[bool]]:
+    """Try a one-byte send under a limit for each count: does the user have at most so many?"""
+    sends = []
+    for count in counts:
+        guest.limit_locked_memory((count + _PROBE_PAGES) * guest.page_size)
+        arguments = (sock.fd, b".", 1, MSG_ZEROCOPY, address, len(address or b""))
+        sends.append(guest.agent.submit("sendto", *arguments))
+    guest.limit_locked_memory(LOCKED_MEMORY_LIMIT)
+    return lambda: [send.status() != -errno.ENOBUFS for send in sends]
+
+
 def _at_most(guest: Guest, uid: int | None, *counts: int) -> list[bool]:
-    """Try a one-byte send under a limit for each count. It completes at once."""
-    sends, address = [], inet_address("127.0.0.1", 9)
+    """On loopback, where each probe completes at once."""
+    address = inet_address("127.0.0.1", 9)
     with acting_as(guest, uid), guest.initial_namespace.socket() as sock:
         sock.queue_option(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
         sock.queue_bind(address)
-        for count in counts:
-            guest.limit_locked_memory((count + _PROBE_PAGES) * guest.page_size)
-            arguments = (sock.fd, b".", 1, MSG_ZEROCOPY, address, len(address))
-            sends.append(guest.agent.submit("sendto", *arguments))
-        guest.limit_locked_memory(LOCKED_MEMORY_LIMIT)
+        fits = queue_probes(guest, sock, *counts, address=address)
     guest.agent.sync()
-    return [send.status() != -errno.ENOBUFS for send in sends]
+    return fits()

@@ -19,7 +19,6 @@ from zcbed.zerocopy.memory import Buffer, Memory
 Payload = Buffer | Sequence[Buffer] | bytes | int
 """A buffer, one for each iovec, or the content or size of a new one."""
 
-_QUANTUM = 4096
 _LOST = "no notification for ids"
 
 
@@ -231,10 +230,8 @@ class Sender:
             memory = self.socket.memory()
         if left := memory.optmem - self._option_memory:
             check.breach(f"{left} bytes of option memory stay charged")
-        # With nothing queued, all that a socket has reserved is unused, and whole pages.
-        idle = not (memory.rmem_alloc or memory.wmem_queued)
-        if memory.fwd_alloc < 0 or (idle and memory.fwd_alloc % _QUANTUM):
-            check.breach(f"sk_forward_alloc of an idle socket is {memory.fwd_alloc}")
+        with check:
+            memory.check_reserve()
 
     def dispose(self) -> None:
         self.socket.close()
