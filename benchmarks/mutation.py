@@ -1,8 +1,8 @@
 """Run the default suite against each seeded fault, and say which test catches it.
 
 One kernel holds the faults of vm/patches/faults/, and a boot parameter selects one. Those in an
-experimental series have a kernel for each series, and races, which `zcbed race` hunts, one for
-each patch of them.
+experimental series have a kernel for each series, those in Debian's latest source have one, and
+races, which `zcbed race` hunts, one for each patch of them.
 Exit status: 0 each kernel passes with none and every fault is caught, 1 not so, 2 no verdict.
 """
 
@@ -39,14 +39,17 @@ class Build:
 
     series: str | None = None
     races: str | None = None
+    kernel: str | None = None
 
     @property
     def name(self) -> str | None:
-        return self.series or self.races
+        return self.series or self.races or self.kernel
 
     def request(self) -> KernelRequest:
         if self.series:
             return KernelRequest(BASE, (self.series, f"{FAULTS}/proposals/{self.series}.patch"))
+        if self.kernel:
+            return KernelRequest(f"debian-source:{self.kernel}", (f"{FAULTS}/{self.kernel}",))
         stems = filter(None, ("0001-seeded-faults", self.races))
         return KernelRequest(BASE, tuple(f"{FAULTS}/{stem}.patch" for stem in stems))
 
@@ -63,7 +66,7 @@ class Fault:
 def load_faults() -> dict[str, Fault]:
     faults = {}
     for entry in tomllib.loads((FAULTS / "faults.toml").read_text())["fault"]:
-        name, build = entry["name"], Build(entry.get("series"), entry.get("races"))
+        name, build = entry["name"], Build(*map(entry.get, ("series", "races", "kernel")))
         hints = entry.get("likely"), entry.get("function")
         faults[name] = Fault(name, build.name or entry["origin"], build, *hints)
     return faults
@@ -97,17 +100,18 @@ def first_failure(fault: Fault, out: Path, flood: bool) -> Result | None:
     return failure_in(attempt(fault, out, None), fault.name)
 
 
-def hunt(fault: Fault, out: Path, flood: bool) -> int:
+def hunt(fault: Fault, out: Path, flood: bool, runs: int) -> int:
     """Print one fault's fate, and return its exit status."""
     try:
-        if failure := first_failure(fault, out / fault.name, flood):
-            print(f"caught    {fault.name}\n          {failure.id}")
-            return 0
+        failures = [first_failure(fault, out / fault.name, flood) for _ in range(runs)]
     except ZcbedError as error:
         print(f"ERROR     {error}")
         return 2
-    print(f"SURVIVED  {fault.name}")
-    return 1
+    catchers = [failure.id for failure in failures if failure]
+    fate = "caught" if len(catchers) == runs else "SURVIVED"
+    score = f", caught in {len(catchers)} runs of {runs}" if runs > 1 else ""
+    print(f"{fate:10}{fault.name}{score}", *dict.fromkeys(catchers), sep="\n          ")
+    return int(len(catchers) < runs)
 
 
 def check_unfaulted(build: Build, out: Path, flood: bool) -> int:
@@ -127,11 +131,12 @@ def main() -> int:
         "names", nargs="*", metavar="FAULT", help=f"or an origin; default: `{NONE}`, then all"
     )
     parser.add_argument("--flood", action="store_true", help="run only the floods with two CPUs")
+    parser.add_argument("--repeat", type=int, default=1, metavar="N", help="must be caught N times")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), metavar="N")
     parser.add_argument("--out", type=Path, metavar="DIR", help="keep each run's results")
     args = parser.parse_args()
-    if args.jobs < 1:
-        parser.error("--jobs must be at least 1")
+    if min(args.jobs, args.repeat) < 1:
+        parser.error("--jobs and --repeat must be at least 1")
     origins = {fault.origin for fault in faults.values()}
     names = args.names or [NONE, *faults]
     for name in set(names) - {NONE, *faults, *origins}:
@@ -146,7 +151,7 @@ def main() -> int:
         controls = pool.map(
             lambda build: check_unfaulted(build, out, args.flood), builds if NONE in names else []
         )
-        hunts = list(pool.map(lambda fault: hunt(fault, out, args.flood), chosen))
+        hunts = list(pool.map(lambda fault: hunt(fault, out, args.flood, args.repeat), chosen))
         statuses = [*controls, *hunts]
     tried = Counter(fault.origin for fault in chosen)
     caught = Counter(
