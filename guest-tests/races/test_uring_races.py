@@ -100,6 +100,24 @@ def test_deferred_notification_wakes_its_thread(cpu_hold, stage):
             turn.run(sock.deliver(), sock.wait())
 
 
+@both
+@pytest.mark.parametrize("other", ["send", "free_clone", "complete"])
+def test_close_of_the_socket_meets(cpu_hold, stage, other):
+    """A send that has a result has its notification, also if another CPU closes its socket."""
+    ring = SharedRing(stage)
+    for turn in cpu_hold:
+        with turn, RacedRing(ring) as sock:
+            turn.run(getattr(sock, other)(), sock.close())
+
+
+@udp
+def test_close_of_the_ring_meets_a_completion(cpu_hold, stage):
+    """A ring that is closed as its last packet ends is freed once, with all its charges."""
+    for turn in cpu_hold:
+        with turn, RacedRing(ring := SharedRing(stage)) as sock:
+            turn.run(sock.free_clone(), ring.close())
+
+
 @udp
 @pytest.mark.parametrize("first", ["send", "complete"])
 @pytest.mark.parametrize("second", ["send", "free_clone"])

@@ -29,7 +29,7 @@ from zcbed.plugin.selection import full_id
 from zcbed.plugin.testbed import TESTBED
 from zcbed.resources import cached, data_path
 
-_ALONE = (
+ALONE = (
     *("-p", "zcbed.plugin", "-p", "no:terminal", "-p", "no:cacheprovider", "-c", os.devnull),
     # A message is part of a fingerprint, and pytest would cut it short unless $CI is set.
     *("-o", "truncation_limit_lines=0", "-o", "truncation_limit_chars=0"),
@@ -49,7 +49,7 @@ def serve(send: Callable[[bytes], object], receive: Callable[[], bytes]) -> None
             # Hypothesis would leave a directory wherever zcbed is run.
             os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(_scratch("hypothesis"))
             words += map(_locate, plan.tests or [str(root / "guest-tests")])
-            pytest.main([*_ALONE, *words], [worker])
+            pytest.main([*ALONE, *words], [worker])
         except ZcbedError as error:
             worker.tell(refused=str(error))
 

@@ -138,9 +138,13 @@ class Queues:
         return self.process.start("io_uring_register", self._fd, _UNREGISTER_BUFFERS, None, 0)
 
     def close(self) -> None:
+        self.process.call("close", self.unmap())
+
+    def unmap(self) -> int:
+        """Return the descriptor, which alone then keeps the ring."""
         for address, size in self._mappings:
             self.process.post("munmap", address, size)
-        self.process.call("close", self._fd)
+        return self._fd
 
     def gone(self, seconds: float = 0) -> bool:
         """After `close`, wait up to `seconds` until the kernel has freed the ring."""

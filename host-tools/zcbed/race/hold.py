@@ -223,10 +223,14 @@ class CpuHold:
         for _ in range(_SURVEYS):
             yield (survey := Turn(self, None, swapped))
             conflicts = conflicting_instructions(survey.played(), self._ignored)
-            if (conflicts == earlier and not survey.played().timed_out) or self._gives_up:
+            settled = conflicts == earlier or self._is_beside_the_point(survey.played())
+            if (settled and not survey.played().timed_out) or self._gives_up:
                 break
             earlier = conflicts
         return survey
+
+    def _is_beside_the_point(self, run: Interleaving) -> bool:
+        return bool(self._options.functions) and not any((*run.first.focused, *run.second.focused))
 
     @property
     def _ignored(self) -> Container[int]:

@@ -13,7 +13,7 @@ from zcbed.zerocopy.memlock import locked_pages
 
 
 class SharedRing:
-    """An io_uring for all turns of a test, charged to the same user as its sockets."""
+    """An io_uring that can serve all turns of a test, charged to the same user as its sockets."""
 
     def __init__(
         self, stage: Stage, operation: uring.Operation = "send", *, deferred: bool = False
@@ -24,19 +24,31 @@ class SharedRing:
         self.stage = stage
         self.operation = operation
         self.queues = Queues(guest.agent, uring.Ring.DEFER_TASKRUN if deferred else 0)
-        stage.trial.defer(self._close)
+        self.closed = False
+        self._locked_without = stage.locked_at_rest
+        stage.trial.defer(self._dispose)
         if operation == "fixed":
             pool = stage.endpoints[0].pool
             self.queues.set_buffer(0, pool.address, len(pool))
         stage.locked_at_rest = locked_pages(guest)
 
-    def _close(self) -> None:
-        # A thread that has entered a ring keeps it busy for a while when it is closed.
-        self.stage.cpus.dispose()
-        self.queues.close()
+    def close(self) -> Operation:
+        """The next turn needs a new ring."""
+        self.closed = True
+        return Operation("close_ring", Step("close", self.queues.unmap()))
+
+    def await_end(self) -> None:
+        self.stage.locked_at_rest = self._locked_without
         patience = self.stage.guest.patience
         if not self.queues.gone(patience.seconds):
             raise patience.expired("a closed ring is never freed")
+
+    def _dispose(self) -> None:
+        if not self.closed:
+            # A thread that has entered a ring keeps it busy for a while when it is closed.
+            self.stage.cpus.dispose()
+            self.queues.close()
+            self.await_end()
 
 
 class RacedRing(Connection):
@@ -80,6 +92,12 @@ class RacedRing(Connection):
         return Step("io_uring_enter", *self._queues.publish(), 0, 0, None, 0)
 
     def _audit(self) -> None:
+        if self._ring.closed:
+            self._plugs.release_all()
+            self.due.update({payload.byte: payload.size for payload in self._payloads.values()})
+            self._judge_peer(self._queue_receive(len(self._payloads)))
+            self._ring.await_end()
+            return
         self._reap(0)  # What completed too early is overwritten while it is parked.
         self._plugs.release_all()
         if self._stream and not self.socket.closed:
