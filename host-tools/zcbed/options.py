@@ -23,7 +23,7 @@ def _repeatable(add: AddOption, name: str, metavar: str, text: str, **more: obje
 
 
 def declare_kernel_options(add: AddOption) -> None:
-    specs = "an image, build directory, .deb, source tree, TREE@REV, host, debian:SERIES or "
+    specs = "an image, build directory, package, source tree, TREE@REV, host, debian:SERIES or "
     add("--kernel", metavar="SPEC", help=f"{specs}debian-source:SERIES (default: {DEFAULT_SPEC})")
     _repeatable(add, "--patch", "FILE", "a diff, mbox or directory of patches to apply to a source")
     _repeatable(add, "--config", "FRAGMENT", "a Kconfig fragment for a build", dest="fragments")

@@ -62,6 +62,29 @@ def bzimage(banner=RELEASE + " (a@b) #1 SMP", config=None, compress=gzip.compres
     return bytes(setup) + payload.ljust(paragraphs * 16, b"\0")
 
 
+def arm64_image(config=""):
+    embedded = b"IKCFG_ST" + gzip.compress(config.encode())
+    return bytes(0x38) + b"ARM\x64" + f"Linux version {RELEASE} (a@b) #1\n\0".encode() + embedded
+
+
+def zboot(image, compress=gzip.compress):
+    packed = compress(image)
+    return b"MZ\0\0zimg" + struct.pack("<II", 16, len(packed)) + packed + b"the decompressor"
+
+
+def uki(image):
+    """A PE file whose sections are padded, and which has a signature after them."""
+    sections = {".text": b"stub", ".osrel": b"ID=x", ".linux": image, ".initrd": b"070701"}
+    head = b"MZ".ljust(0x3C, b"\0") + struct.pack("<I4s2xH12xH2x240x", 0x40, b"PE", 4, 240)
+    body = b""
+    for name, content in sections.items():
+        padded = content + bytes(-len(content) % 512)
+        place = (len(content), len(padded), 1024 + len(body))
+        head += struct.pack("<8sI4xII16x", name.encode(), *place)
+        body += padded
+    return head.ljust(1024, b"\0") + body + b"signature"
+
+
 def write(root, files):
     for name, content in files.items():
         path = root / name

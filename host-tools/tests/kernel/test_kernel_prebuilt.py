@@ -2,7 +2,6 @@ import bz2
 import gzip
 import lzma
 import os
-import subprocess
 
 import pytest
 import zstandard
@@ -17,15 +16,6 @@ OPTIONS = {"TUN": "m", "NAME": "x"}
 LIB = f"lib/modules/{RELEASE}"
 
 
-def make_deb(directory, name, files):
-    control = f"Package: {name}\nVersion: 1\nArchitecture: amd64\nMaintainer: z\nDescription: z\n"
-    root = write(directory / name, {"DEBIAN/control": control, **files})
-    (root / "DEBIAN").chmod(0o755)
-    deb = directory / f"{name}_1_amd64.deb"
-    subprocess.run(["dpkg-deb", "-Zgzip", "-b", root, deb], check=True, capture_output=True)
-    return deb
-
-
 @pytest.mark.parametrize("by_directory", [False, True])
 @pytest.mark.parametrize(
     ("image", "config", "module"),
@@ -34,6 +24,7 @@ def make_deb(directory, name, files):
         (f"boot/vmlinuz-{RELEASE}", f"boot/config-{RELEASE}", f"usr/{LIB}/kernel/a-b.ko.xz"),
         (f"usr/{LIB}/vmlinuz", f"usr/{LIB}/config", f"usr/{LIB}/kernel/a-b.ko.zst"),
         (f"usr/{LIB}/vmlinuz", f"boot/config-{RELEASE}", f"usr/{LIB}/kernel/a_b.ko.gz"),
+        (f"boot/Image-{RELEASE}", f"boot/config-{RELEASE}", f"{LIB}/kernel/a-b.ko"),
         ("bzImage", "config", "modules/a-b.ko"),
         ("bzImage", f"config-{RELEASE}", f"{LIB}/a-b.ko"),
     ],
@@ -108,26 +99,6 @@ def test_build_older_than_its_source_is_pointed_out(tmp_path):
     os.utime(root / "net/core.c", (2**33, 2**33))
     kernel(root, said=said)
     assert "net/core.c is newer" in said[0]
-
-
-def test_split_package_is_unpacked_once(tmp_path):
-    deb = make_deb(tmp_path, "linux-binary-7", {f"usr/{LIB}/vmlinuz": bzimage(config=CONFIG)})
-    make_deb(tmp_path, "linux-modules-7", {f"usr/{LIB}/kernel/tun.ko.xz": "tun"})
-    said = []
-    found = kernel(deb, said=said)
-    assert (found.config, found.modules["tun"].read_text()) == (OPTIONS, "tun")
-    assert kernel(deb, said=said) == found
-    assert len(said) == 1
-
-
-def test_bad_packages_leave_nothing_cached(tmp_path, cache):
-    deb = make_deb(tmp_path, "hello", {"usr/bin/hello": "hi"})
-    with pytest.raises(ZcbedError, match="holds no kernel image"):
-        kernel(deb)
-    deb.write_bytes(deb.read_bytes()[:-60])
-    with pytest.raises(ZcbedError, match="cannot unpack"):
-        kernel(deb)
-    assert not [path for path in cache.glob("packages/*") if path.is_dir()]
 
 
 @pytest.mark.parametrize(

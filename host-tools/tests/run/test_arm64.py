@@ -1,35 +1,15 @@
 """arm64 kernels."""
 
-import gzip
-import struct
 from pathlib import Path
 
 import pytest
 from commands import refusal, zcbed
+from fake_kernels import arm64_image
 
-from zcbed.errors import ZcbedError
-from zcbed.kernel.prebuilt import load_kernel
 from zcbed.net.topology import CORE_TOPOLOGIES
 from zcbed.report.runset import load_run
 
-IMAGE = bytes(0x38) + b"ARM\x64" + b"Linux version 6.12.7-mine (a@b) (gcc 12) #1 SMP\n\0"
-PACKED = gzip.compress(IMAGE)
-FORMS = {
-    "bare": IMAGE,
-    "gzip": PACKED,
-    "efi": b"MZ\0\0zimg" + struct.pack("<II", 16, len(PACKED)) + PACKED + b"the decompressor",
-}
 PAGE_TEST = "def test_page_size(path):\n    assert path.guest.page_size == {}\n"
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_each_form_of_image_is_read(form):
-    Path("vmlinuz").write_bytes(FORMS[form])
-    kernel = load_kernel(Path("vmlinuz"))
-    assert (kernel.arch, kernel.release, kernel.version) == ("aarch64", "6.12.7-mine", (6, 12, 7))
-    Path("vmlinuz").write_bytes(FORMS[form][:62])
-    with pytest.raises(ZcbedError, match="truncated"):
-        load_kernel(Path("vmlinuz"))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +22,7 @@ def test_each_form_of_image_is_read(form):
     ],
 )
 def test_wrong_architecture(words, message):
-    Path("Image").write_bytes(IMAGE)
+    Path("Image").write_bytes(arm64_image())
     assert message in refusal("build", *words)
 
 

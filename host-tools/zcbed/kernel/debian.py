@@ -1,18 +1,17 @@
-"""Debian's kernels and kernel sources, and .deb files."""
+"""Debian's kernels and kernel sources."""
 
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from zcbed.errors import ZcbedError, unknown_name
+from zcbed.errors import unknown_name
 from zcbed.kernel.apt import Archive, Package, mirrors
 from zcbed.kernel.arch import X86_64, Architecture
 from zcbed.kernel.model import Kernel, Progress
-from zcbed.kernel.prebuilt import find_image, load_kernel
-from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
-from zcbed.resources import cached, digest
-from zcbed.tools import run_tool
+from zcbed.kernel.package import describe, unpack
+from zcbed.kernel.record import FORMAT, saved_kernel
+from zcbed.resources import cached
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,8 @@ def debian_kernel(series: str, progress: Progress, arch: Architecture = X86_64) 
             meta = archive.newest(f"linux-image{infix}-{arch.debian}")
             for package in dict.fromkeys(_parts(archive, meta, arch)):
                 progress(f"fetching {package.name} {package.version}")
-                _unpack(archive.download(package), entry / "root")
-        _describe(entry, f"debian:{series}")
+                unpack(archive.download(package), entry / "root")
+        describe(entry, f"debian:{series}")
 
     _check(series)
     return saved_kernel(cached("debian", f"{series}-{arch.debian}-v{FORMAT}", fetch))
@@ -58,23 +57,11 @@ def debian_source(series: str, progress: Progress, keep: Callable[[Path, Path], 
             if not infix:
                 package = archive.newest(package.depends[0])
             progress(f"fetching {package.name} {package.version}")
-            _unpack(archive.download(package), Path(state, "root"))
+            unpack(archive.download(package), Path(state, "root"))
             keep(next(Path(state).glob("root/usr/src/linux-source-*.tar.*")), entry)
 
     _check(series)
     return cached("debian-source", f"{series}-v{FORMAT}", fetch)
-
-
-def package_kernel(deb: Path, progress: Progress) -> Kernel:
-    def unpack(entry: Path) -> None:
-        progress(f"unpacking {deb}")
-        for part in (deb, *_sibling_parts(deb)):
-            _unpack(part, entry / "root")
-        _describe(entry, str(deb))
-
-    status = deb.stat()
-    key = digest(str(deb), f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
-    return saved_kernel(cached("packages", f"{key}-v{FORMAT}", unpack))
 
 
 def _check(series: str) -> None:
@@ -98,31 +85,3 @@ def _parts(archive: Archive, package: Package, arch: Architecture) -> Iterator[P
             part = archive.newest(name)
             yield part
             yield from _parts(archive, part, arch)
-
-
-def _sibling_parts(deb: Path) -> list[Path]:
-    """The other packages of a split kernel, if they were saved beside this one."""
-    for prefix in ("linux-binary-unsigned-", *_PARTS):
-        if deb.name.startswith(prefix):
-            rest = deb.name.removeprefix(prefix)
-            siblings = (deb.with_name(part + rest) for part in _PARTS[1:])
-            return [
-                sibling
-                for sibling in siblings
-                if sibling.is_file() and not deb.name.startswith(sibling.name.removesuffix(rest))
-            ]
-    return []
-
-
-def _unpack(deb: Path, root: Path) -> None:
-    try:
-        run_tool(["dpkg-deb", "--extract", deb, root])
-    except ZcbedError as error:
-        raise ZcbedError(f"cannot unpack {deb}: {str(error).splitlines()[-1]}") from error
-
-
-def _describe(entry: Path, origin: str) -> None:
-    image = find_image(entry / "root")
-    if image is None or not image.is_relative_to(entry.resolve()):
-        raise ZcbedError(f"{origin} holds no kernel image")
-    save_kernel(entry, load_kernel(image))

@@ -23,7 +23,12 @@ _IMAGE_PATTERNS = (
     "vmlinuz*",
     "bzImage*",
     "Image",
-    "Image.gz",
+    "Image.*",
+    "boot/vmlinuz",
+    "boot/Image*",
+    "usr/lib/modules/*/Image",
+    "*.efi",
+    "EFI/Linux/*.efi",
 )
 
 
@@ -100,14 +105,18 @@ def newer_source(kernel: Kernel) -> Path | None:
 
 
 def _build_directory(image: Path, arch: Architecture) -> Path | None:
-    return Path(str(image).removesuffix(arch.image)) if image.match(arch.image) else None
+    """Beside its Image, a build has the same kernel as Image.gz or vmlinuz.efi."""
+    place = Path(arch.image)
+    return image.parents[len(place.parents) - 1] if image.parent.match(str(place.parent)) else None
 
 
 def _module_directories(image: Image) -> Iterator[Path]:
     beside = image.path.parent
     if beside.name == image.release and beside.parent.name == "modules":
         yield beside
-    for root in (beside, beside.parent):
+    # Boot loaders keep images at any depth below /boot or /efi.
+    systems = [parent.parent for parent in beside.parents if parent.name in ("boot", "efi")]
+    for root in (beside, beside.parent, *systems):
         yield root / "lib/modules" / image.release
         yield root / "usr/lib/modules" / image.release
     yield beside / "modules" / image.release

@@ -2,8 +2,9 @@
 
 from zcbed.errors import ZcbedError
 from zcbed.kernel.arch import LARGE_PAGES
-from zcbed.kernel.debian import debian_kernel, package_kernel
+from zcbed.kernel.debian import debian_kernel
 from zcbed.kernel.model import Kernel, KernelRequest, Progress
+from zcbed.kernel.package import package_kernel
 from zcbed.kernel.prebuilt import load_kernel, newer_source
 from zcbed.kernel.spec import DebianKernel, ImageFile, PackageFile, parse_spec
 

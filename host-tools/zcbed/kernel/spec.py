@@ -7,13 +7,12 @@ from pathlib import Path
 from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.arch import LARGE_PAGES
 from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.package import is_package
 from zcbed.kernel.prebuilt import find_image, host_image
 from zcbed.kernel.shipped import BASE_VERSION, refuse_base
 
 WORKING_FILES = "."
 """As in `TREE@.`: the tree's files as they are, even if it holds a build. No ref has this name."""
-
-_DEB_MAGIC = b"!<arch>\ndebian-binary"
 
 
 @dataclass(frozen=True)
@@ -99,9 +98,7 @@ def _parse(text: str, wants_build: bool) -> Spec:
             return SourceTree(path)
         raise ZcbedError(f"{path} holds neither a kernel image nor a kernel's source")
     if path.is_file():
-        with path.open("rb") as file:
-            is_package = file.read(len(_DEB_MAGIC)) == _DEB_MAGIC
-        return PackageFile(path) if is_package else ImageFile(path)
+        return PackageFile(path) if is_package(path) else ImageFile(path)
     # Both sides may hold an @, as in ~/a@b/linux@main@{1}.
     for at in reversed([index for index, char in enumerate(text) if char == "@" and index]):
         directory, revision = _path(text[:at]), text[at + 1 :]
