@@ -172,3 +172,16 @@ def test_markup_stays_text_in_the_job_summary(every_outcome):
     prose = "\n".join(line for line in lines if not line.startswith("    "))
     assert "&lt;script" in prose
     assert not any(markup in prose for markup in ("<script", "```", "[b](c)", "\n# d", "\0"))
+
+
+def test_nipa_report_takes_its_branch_and_address(every_outcome, capfd):
+    def report(branch, url):
+        return main(["report", ".", "--out", "nipa", "--branch", branch, "--url", url])
+
+    assert report("net-next-2026-01-31--12-00", "https://ci.invalid/7/") == 1
+    data = json.loads(Path("nipa/nipa.json").read_text())
+    assert data["branch"] == "net-next-2026-01-31--12-00"
+    links = {entry["link"] for entry in (data, *data["results"])}
+    assert links == {"https://ci.invalid/7/report.html"}
+    assert report("net-next", "https://ci.invalid") == report(data["branch"], "results/7") == 2
+    assert "NIPA dates a branch" in capfd.readouterr().err

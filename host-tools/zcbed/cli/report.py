@@ -8,6 +8,7 @@ from zcbed.report.directory import make_directory, remove_earlier_run, write_rep
 from zcbed.report.merge import copy_files, merge
 from zcbed.report.overview import Overview
 from zcbed.report.runset import load_runs
+from zcbed.report.services import Publication
 
 INTERMIXED = True
 
@@ -17,10 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("directories", type=Path, nargs="+", metavar="DIR", help="the --out of a run or shard")
     add("--out", type=Path, required=True, metavar="DIR", help="write the reports here")
     add("--baseline", type=Path, metavar="DIR", help="fail only for regressions against this")
+    add("--branch", metavar="NAME", help="for nipa.json: the branch of NIPA's that was tested")
+    add("--url", help="for nipa.json: where --out will be on the web")
 
 
 def execute(args: argparse.Namespace) -> int:
-    out = args.out.expanduser()
+    out, publication = args.out.expanduser(), Publication(args.branch, args.url)
     for directory in args.directories:
         if (directory.parent if directory.is_file() else directory).resolve() == out.resolve():
             raise ZcbedError(f"--out {out} is one of the directories to merge")
@@ -29,6 +32,6 @@ def execute(args: argparse.Namespace) -> int:
     make_directory(out)
     remove_earlier_run(out)
     copy_files(copies, out)
-    write_reports(out, overview)
+    write_reports(out, overview, publication)
     print(overview.describe())
     return overview.verdict.exit_status

@@ -15,7 +15,7 @@ from zcbed.report.markdown import markdown
 from zcbed.report.model import RESULTS_FILE, Run
 from zcbed.report.overview import Overview
 from zcbed.report.runset import RunSet, load_runs
-from zcbed.report.services import kcidb_json, nipa_json
+from zcbed.report.services import Publication, kcidb_json, nipa_json
 
 PAGE_FILE = "report.html"
 _REPORTS = (
@@ -87,12 +87,14 @@ def write_run(directory: Path, run: Run) -> None:
     write_reports(directory, Overview(RunSet.of(run)))
 
 
-def write_reports(directory: Path, overview: Overview) -> None:
+def write_reports(
+    directory: Path, overview: Overview, publication: Publication | None = None
+) -> None:
     results = overview.results
     write_file(directory / RESULTS_FILE, results.as_json())
     write_file(directory / "junit.xml", junit_xml(results))
     write_file(directory / "results.ktap", ktap(results))
-    write_file(directory / "nipa.json", nipa_json(results))
+    write_file(directory / "nipa.json", nipa_json(results, publication or Publication()))
     write_file(directory / "kcidb.json", kcidb_json(results))
     write_file(directory / "summary.md", markdown(overview))
     write_page(directory, overview)

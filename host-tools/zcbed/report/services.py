@@ -3,15 +3,18 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from zcbed.errors import ZcbedError
 from zcbed.report.model import Result, Run
 from zcbed.report.runset import RunSet
 from zcbed.report.text import describe_failure, printable
 from zcbed.resources import digest
 
 _ORIGIN = "zcbed"
-_LINK = "report.html"
+_PAGE = "report.html"
+_BRANCH_DATE = r"\d{4}-\d\d-\d\d--\d\d-\d\d\Z"
 _NIPA = {"pass": "pass", "known": "pass", "skip": "skip", "fail": "fail", "error": "fail"}
 _KCIDB = {"pass": "PASS", "known": "PASS", "skip": "SKIP", "fail": "FAIL", "error": "ERROR"}
 _KCIDB_VERSION = {"major": 5, "minor": 3}
@@ -20,7 +23,27 @@ _EXCERPT_LIMIT = 16384
 Fields = dict[str, Any]
 
 
-def nipa_json(results: RunSet) -> Iterator[str]:
+@dataclass(frozen=True)
+class Publication:
+    """Where a report goes. NIPA files it under a branch, and shows its links on its own site."""
+
+    branch: str | None = None
+    url: str | None = None
+    """Of the directory, once it is on the web."""
+
+    def __post_init__(self) -> None:
+        if self.branch is not None and not re.search(_BRANCH_DATE, self.branch):
+            raise ZcbedError(
+                f"NIPA dates a branch by the end of its name, as in net-next-2026-01-31--12-00,"
+                f" and '{self.branch}' has no such end"
+            )
+        if self.url is not None and not re.match(r"https?://\S+$", self.url):
+            raise ZcbedError(f"--url takes an http or https address, not '{self.url}'")
+
+
+def nipa_json(results: RunSet, publication: Publication) -> Iterator[str]:
+    link = f"{publication.url.rstrip('/')}/{_PAGE}" if publication.url else _PAGE
+
     def entries() -> Iterator[Fields]:
         for name, result in results.results():
             crashes = [finding.headline for finding in result.every_finding() if finding.report]
@@ -28,20 +51,20 @@ def nipa_json(results: RunSet) -> Iterator[str]:
                 "group": _ORIGIN if results.plain else f"{_ORIGIN} {name}",
                 "test": result.id,
                 "result": _NIPA[result.outcome],
-                "link": _LINK,
+                "link": link,
                 "time": result.seconds,
                 **({"crashes": crashes} if crashes else {}),
             }
         if gaps := results.gaps():
-            yield {"group": _ORIGIN, "test": gaps[0], "result": "fail", "link": _LINK}
+            yield {"group": _ORIGIN, "test": gaps[0], "result": "fail", "link": link}
 
     kernel = next(iter(results.runs.values())).kernel
     head = {
         "executor": _ORIGIN,
-        "branch": kernel.commit or kernel.spec,
+        "branch": publication.branch or kernel.commit or kernel.spec,
         "start": results.started.isoformat(),
         "end": results.finished.isoformat(),
-        "link": _LINK,
+        "link": link,
     }
     return _with_list(head, "results", entries())
 
