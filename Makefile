@@ -1,4 +1,4 @@
-# Each target first installs what it needs: Debian packages, and a .venv. ARGS is passed on, as in
+# Each target first installs what it needs: packages, and a .venv. ARGS is passed on, as in
 #   make run ARGS='--kernel ~/linux --topology virtio'
 
 export PYTHON ?= python3

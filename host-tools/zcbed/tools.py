@@ -1,10 +1,12 @@
 """Running programs on the host."""
 
+import contextlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,17 +14,57 @@ from zcbed.errors import ZcbedError
 
 # An ordinary user's PATH lacks these on Debian.
 _SBIN = ("/usr/sbin", "/sbin")
+_INSTALL = {"apt-get": "apt-get install", "dnf": "dnf install", "pacman": "pacman -S"}
+_FAMILIES = {"fedora": "dnf", "arch": "pacman"}
 
 
 class Package(NamedTuple):
-    purpose: str
-    name: str
+    purposes: list[str]
     probe: str
+    names: dict[str, str]
+    """By package manager."""
 
 
-def packages() -> list[Package]:
-    lines = Path(__file__).with_name("packages.txt").read_text().splitlines()
-    return [Package(*line.split()) for line in lines if line and not line.startswith("#")]
+def packages() -> Iterator[Package]:
+    for line in Path(__file__).with_name("packages.txt").read_text().splitlines():
+        if line and not line.startswith("#"):
+            purposes, apt, probe, *others = line.split()
+            names = dict(zip(_INSTALL, [apt, *others, apt, apt], strict=False))
+            yield Package(purposes.split(","), probe, names)
+
+
+def missing_packages(purpose: str) -> list[Package]:
+    return [each for each in packages() if purpose in each.purposes and not _present(each.probe)]
+
+
+def install_command(wanted: Sequence[Package]) -> str:
+    """For this host's package manager, or for each if it has none of them."""
+    present = [manager for manager in _INSTALL if _present(manager)]
+    with contextlib.suppress(OSError):  # It may have the others too, to make roots of theirs.
+        release = platform.freedesktop_os_release()
+        family = f"{release['ID']} {release.get('ID_LIKE', '')}".split()
+        present.sort(key=lambda manager: manager not in map(_FAMILIES.get, family))
+
+    def command(manager: str) -> str:
+        names = dict.fromkeys(package.names[manager] for package in wanted)
+        return " ".join(["sudo", _INSTALL[manager], *(name for name in names if name != "-")])
+
+    return ", or ".join(map(command, present[:1] or _INSTALL))
+
+
+def _present(probe: str) -> bool:
+    kind, _, name = probe.rpartition(":")
+    if not kind:
+        return os.path.exists(name) if "/" in name else bool(shutil.which(name, path=search_path()))
+    try:
+        if kind == "static":
+            return "INTERP" not in run_tool(["readelf", "--program-headers", find_tool(name)])
+        if kind == "library":
+            return os.path.isabs(run_tool(["gcc", f"-print-file-name={name}"]))
+        run_tool(["gcc", "-E", "-"], stdin=f"#include <{name}>")
+    except ZcbedError:
+        return False
+    return True
 
 
 def search_path() -> str:
@@ -32,7 +74,12 @@ def search_path() -> str:
 def find_tool(name: str) -> Path:
     found = shutil.which(name, path=search_path())
     if found is None:
-        raise ZcbedError(f"{name} is not installed; `zcbed doctor` says how to get it")
+        if listed := [each for each in packages() if each.probe in (name, f"static:{name}")]:
+            raise ZcbedError(
+                f"{name} is not installed: {install_command(listed)}."
+                " `zcbed doctor` says how to get all that is missing"
+            )
+        raise ZcbedError(f"{name} is not installed, or is not on PATH")
     return Path(found).absolute()
 
 

@@ -137,3 +137,5 @@ def test_without_taps_the_nics_are_e1000_and_the_results_say_so(tmp_path, debian
     fallback = "e1000 on a hub, since no tap could be made (not permitted)"
     assert f"note: the NICs are {fallback}" in done.stdout
     assert load_run(tmp_path / "out").machine.network == fallback
+    assert "There are no taps, since " in done.stdout
+    assert "virtio-net was NOT TESTED" in done.stdout.splitlines()[-1]

@@ -87,4 +87,4 @@ def test_build_directory_gives_its_modules_and_a_missing_one_is_no_skip(
     assert zcbed(*words).returncode == 2
     (result,) = results("out").values()
     assert result.outcome == "error"
-    assert "no module sch_plug" in result.message
+    assert "the module sch_plug was not found" in result.message

@@ -6,7 +6,6 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from zcbed.errors import ZcbedError
@@ -14,8 +13,10 @@ from zcbed.guest.boot import kvm_obstacle
 from zcbed.kernel.apt import mirrors
 from zcbed.kernel.arch import X86_64
 from zcbed.machine.fabric import HubFabric, make_fabric
+from zcbed.machine.refusals import tap_remedy
+from zcbed.machine.virtme import usable_version
 from zcbed.resources import cache_dir
-from zcbed.tools import find_tool, packages, run_tool
+from zcbed.tools import find_tool, install_command, missing_packages
 
 _ROOM_TO_RUN, _ROOM_TO_BUILD = 1 << 30, 6 << 30
 
@@ -45,12 +46,15 @@ def _findings() -> Iterator[tuple[str, Finding]]:
     checks: dict[str, Callable[[], Finding]] = {
         "host": _host,
         "programs": lambda: _packages("run", "MISSING"),
+        "QEMU": _qemu,
         "cache": _cache,
         "kernels": _mirror,
         "taps": _taps,
         "KVM": _kvm,
-        "build tools": lambda: _packages("build", "limited"),
-        "arm64": lambda: _packages("arm64", "limited"),
+        "build tools": lambda: _packages("build"),
+        "LLVM=1": lambda: _packages("llvm"),
+        "other inputs": lambda: _packages("inputs"),
+        "arm64": lambda: _packages("arm64"),
     }
     for subject, check in checks.items():
         try:
@@ -68,27 +72,18 @@ def _host() -> Finding:
     return Finding("ok", text)
 
 
-def _packages(purpose: str, severity: Literal["limited", "MISSING"]) -> Finding:
-    wanted = [package for package in packages() if package.purpose == purpose]
-    if missing := " ".join(package.name for package in wanted if not _present(package.probe)):
-        return Finding(severity, f"not installed: {missing}", f"sudo apt-get install {missing}")
-    return Finding("ok", f"all {len(wanted)} packages are installed")
+def _packages(purpose: str, severity: Literal["limited", "MISSING"] = "limited") -> Finding:
+    if missing := missing_packages(purpose):
+        probes = " ".join(package.probe.rpartition(":")[2] for package in missing)
+        return Finding(severity, f"not installed: {probes}", install_command(missing))
+    return Finding("ok", "all packages are installed")
 
 
-def _present(probe: str) -> bool:
-    kind, _, name = probe.rpartition(":")
+def _qemu() -> Finding:
     try:
-        if kind == "header":
-            run_tool(["gcc", "-E", "-"], stdin=f"#include <{name}>")
-        elif kind == "static":
-            return "INTERP" not in run_tool(["readelf", "--program-headers", find_tool(name)])
-        elif name.startswith("/"):
-            return Path(name).exists()
-        else:
-            find_tool(name)
-    except ZcbedError:
-        return False
-    return True
+        return Finding("ok", usable_version(find_tool(f"qemu-system-{X86_64.name}")))
+    except ZcbedError as error:
+        return Finding("MISSING", str(error).partition(". `zcbed doctor`")[0])
 
 
 def _cache() -> Finding:
@@ -110,7 +105,7 @@ def _mirror() -> Finding:
     try:
         mirrors()
     except ZcbedError as error:
-        return Finding("limited", f"debian:SERIES cannot be fetched: {error}")
+        return Finding("limited", f"no debian:SERIES: {error}")
     return Finding("ok", "apt names a Debian mirror to fetch debian:SERIES from")
 
 
@@ -119,12 +114,8 @@ def _taps() -> Finding:
     fabric.close()
     if not isinstance(fabric, HubFabric):
         return Finding("ok", fabric.description)
-    remedy = "allow user namespaces (sysctl user.max_user_namespaces), or run as root"
-    if not os.access("/dev/net/tun", os.R_OK | os.W_OK):
-        remedy = "make /dev/net/tun usable: modprobe tun, or in a container --device /dev/net/tun"
-    elif os.geteuid() == 0:
-        remedy = "grant CAP_SYS_ADMIN and CAP_NET_ADMIN, and load the bridge and sch_tbf modules"
-    return Finding("limited", f"{fabric.description}; tests of virtio-net are skipped", remedy)
+    text = f"{fabric.description}; tests of virtio-net are skipped"
+    return Finding("limited", text, tap_remedy(fabric.description))
 
 
 def _kvm() -> Finding:
@@ -132,5 +123,5 @@ def _kvm() -> Finding:
     if obstacle is None:
         return Finding("ok", "/dev/kvm opens; it is used unless a guest fails to start on it")
     locked_out = os.path.exists("/dev/kvm") and not os.access("/dev/kvm", os.R_OK | os.W_OK)
-    remedy = "sudo adduser $USER kvm, and log in again" if locked_out else ""
+    remedy = "sudo usermod -aG kvm $USER, and log in again" if locked_out else ""
     return Finding("limited", f"{obstacle}; guests are emulated, which is slower", remedy)

@@ -7,6 +7,7 @@ from zcbed.engine.dispatch import Job
 from zcbed.engine.local import Interrupted, carry_out, collect
 from zcbed.engine.plan import Plan, checked_jobs
 from zcbed.kernel.spec import parse_spec
+from zcbed.machine.refusals import tap_remedy
 from zcbed.options import SuiteOptions
 from zcbed.report.journal import Entry
 from zcbed.report.reach import describe_gaps
@@ -46,6 +47,8 @@ def execute_with(args: argparse.Namespace, options: SuiteOptions) -> int:
         run, coverage = interruption.run, []
     if options.races and (gaps := describe_gaps(run.reaches())):
         coverage += [*map(printable, gaps), ""]
+    if run.machine.lacks_virtio_net:
+        coverage += [f"There are no taps, since {tap_remedy(run.machine.network or '')}", ""]
     print("", *coverage, *failures(run), *summary(run), sep="\n")
     return run.verdict().exit_status
 

@@ -20,7 +20,7 @@ from zcbed.kernel.model import Kernel
 from zcbed.machine.fabric import NicModel, make_fabric
 from zcbed.machine.hold_plugin import HOLD_ARGUMENT, HoldPlugin
 from zcbed.machine.qemu import Qemu
-from zcbed.machine.root import staged_root
+from zcbed.machine.root import CPU_FEATURES, staged_root
 from zcbed.machine.splats import find_splat, last_lines
 from zcbed.machine.virtme import corrupts_flags, qemu_command, qemu_version
 from zcbed.resources import cache_dir
@@ -74,7 +74,8 @@ class Boot:
         if spec.accel == "kvm" and kernel.architecture.cross_prefix:
             raise ZcbedError(f"{kvm_obstacle(kernel.arch)}; use --accel tcg")
         if spec.accel == "auto":
-            self.accel = "tcg" if kvm_obstacle(kernel.arch) else "kvm"
+            doubtful = kvm_obstacle(kernel.arch) or _kvm_verdict(kernel).exists()
+            self.accel = "tcg" if doubtful else "kvm"
         self._boot_seconds = 4 * patience.hang_seconds
         self._start()
 
@@ -82,12 +83,12 @@ class Boot:
         try:
             if self._spec.accel == "kvm" and self._kvm_stops(self._boot_seconds):
                 raise ZcbedError("KVM does not run a guest on this host; use --accel tcg")
-            if self._spec.accel == "auto" and self.accel == "kvm" and not self._kvm_runs():
+            if self._spec.accel == "auto" and self.accel == "kvm" and (mark := self._kvm_failure()):
                 self.abandon()
                 self.accel = "tcg"
-                self._start()
+                self._start(keep_log=True)
                 guest = self._await_agent()
-                _kvm_verdict().touch()
+                mark.touch()
                 return guest
             return self._await_agent()
         except BaseException:
@@ -98,7 +99,7 @@ class Boot:
         self._qemu.close()
         self._fabric.close()
 
-    def _start(self) -> None:
+    def _start(self, *, keep_log: bool = False) -> None:
         spec = replace(self._spec, accel=self.accel)
         command = boot_command(self._kernel, spec)
         self._fabric = make_fabric(spec.nics)
@@ -109,18 +110,30 @@ class Boot:
             command += self._hold_plugin.qemu_arguments()
             descriptors.append(self._hold_plugin.descriptor)
         try:
-            self._qemu = Qemu(command, descriptors, self._console_log)
+            self._qemu = Qemu(command, descriptors, self._console_log, keep_log=keep_log)
         except BaseException:
             self._fabric.close()
             raise
         self._channel = Channel(self._qemu.agent_port, call_numbers(self._kernel.architecture))
         self._deadline = time.monotonic() + self._boot_seconds
 
-    def _kvm_runs(self) -> bool:
-        """/dev/kvm can open on a host where the guest then stops, or never gets going."""
-        with contextlib.suppress(GuestLost):
-            return not self._kvm_stops(_KVM_DEADLINE) and self._channel.arrived(0)
-        return False
+    def _kvm_failure(self) -> Path | None:
+        """/dev/kvm can open on a host where the guest then stops, or never gets going.
+
+        Return the file that is to remember this. A kernel that has spoken runs, and its panic or
+        hang is its own.
+        """
+        if self._kvm_stops(_KVM_DEADLINE):
+            return _kvm_verdict()
+        try:
+            if self._channel.arrived(0):
+                return None
+        except GuestLost:
+            self._qemu.wait_for_exit(1)
+        if re.search(r"(?m)^(\[ *\d+\.\d+\]|PANIC: early)|Kernel panic", self._qemu.console):
+            return None
+        # Silence may be this kernel's fault, and says nothing about others.
+        return _kvm_verdict() if self._qemu.disturbance() else _kvm_verdict(self._kernel)
 
     def _kvm_stops(self, seconds: float) -> bool:
         """Watch until the agent speaks, QEMU exits or the time is up."""
@@ -155,7 +168,9 @@ class Boot:
 
 
 def boot_command(kernel: Kernel, spec: MachineSpec) -> list[str]:
-    ours = _PC_ARGUMENTS if kernel.architecture is X86_64 else ()
+    # A kernel that cannot read the MP table would be left with one CPU.
+    reads_table = "X86_MPPARSE" in kernel.config if kernel.config else _cpus(spec) == 1
+    ours = _PC_ARGUMENTS if kernel.architecture is X86_64 and reads_table else ()
     arguments = [*_BOOT_ARGUMENTS, *ours, *spec.boot_arguments]
     if spec.accel != "kvm" and corrupts_flags(kernel.arch, qemu_version(kernel)):
         # Unlike a CPU without it, this leaves x86-64-v2 to user space. Only the last one counts.
@@ -173,10 +188,16 @@ def kvm_obstacle(arch: str) -> str | None:
     return "/dev/kvm opens, but a guest did not start on it" if _kvm_verdict().exists() else None
 
 
-def _kvm_verdict() -> Path:
+def _kvm_verdict(kernel: Kernel | None = None) -> Path:
     """A file that exists if KVM has failed where emulation worked, since the host booted."""
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return cache_dir("hosts") / f"{boot_id}.no-kvm"
+    return cache_dir("hosts") / f"{boot_id}{f'-{kernel.fingerprint}' if kernel else ''}.no-kvm"
+
+
+def _cpus(spec: MachineSpec) -> int:
+    """Whoever tells the kernel how many CPUs to use wants them there."""
+    asked = re.findall(r"(?<!\S)nr_cpus=([1-8])(?!\S)", " ".join(spec.boot_arguments))
+    return int(asked[-1]) if asked else spec.cpus
 
 
 def _hardware(kernel: Kernel, spec: MachineSpec) -> Sequence[str]:
@@ -184,11 +205,9 @@ def _hardware(kernel: Kernel, spec: MachineSpec) -> Sequence[str]:
     # and SVE, an arm64 CPU is quick to emulate.
     x86 = kernel.architecture is X86_64
     machine, cpu = ("pc", "qemu64,+svm,+npt") if x86 else ("virt", "cortex-a72")
-    # Whoever tells the kernel how many CPUs to use wants them there.
-    asked = re.findall(r"(?<!\S)nr_cpus=([1-8])(?!\S)", " ".join(spec.boot_arguments))
-    cpus = asked[-1] if asked else str(spec.cpus)
+    cpu += (staged_root(kernel) / CPU_FEATURES).read_text()
     return (
-        *("-machine", machine, "-smp", cpus, "-m", str(spec.memory_mib)),
+        *("-machine", machine, "-smp", str(_cpus(spec)), "-m", str(spec.memory_mib)),
         *("-accel", "kvm" if spec.accel == "kvm" else "tcg,tb-size=256"),
         *("-cpu", "host" if spec.accel == "kvm" else cpu),
     )

@@ -19,6 +19,7 @@ from zcbed.kernel.model import Kernel
 from zcbed.machine.fabric import Fabric
 from zcbed.machine.features import FEATURE_MODULES
 from zcbed.machine.hold_plugin import HoldPlugin
+from zcbed.machine.modules import missing_module
 from zcbed.machine.qemu import Qemu
 from zcbed.machine.splats import COMPLAINT, find_splat, last_lines
 from zcbed.machine.virtme import ROOT_TAG
@@ -118,8 +119,7 @@ class Guest:
             if module in self.kernel.modules:
                 modules.append(module)
             elif module and (self.kernel.config or {}).get(option) == "m":
-                image = self.kernel.image
-                raise ZcbedError(f"CONFIG_{option}=m, but no module {module} is beside {image}")
+                raise missing_module(self.kernel, option, module)
         if absent := [module for module in modules if module not in self._loaded]:
             self.run("modprobe", "-a", *absent)
             self._loaded.update(absent)

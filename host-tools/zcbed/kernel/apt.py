@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zcbed.errors import ZcbedError
-from zcbed.tools import run_tool
+from zcbed.tools import install_command, missing_packages, run_tool
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 MIRROR_VARIABLE = "ZCBED_DEBIAN_MIRROR"
@@ -50,8 +50,6 @@ class Archive:
     """Some suites of the Debian archive, indexed under the scratch directory `state`."""
 
     def __init__(self, state: Path, suites: Sequence[str], architecture: str) -> None:
-        if not KEYRING.is_file():
-            raise ZcbedError(f"{KEYRING} is missing; install debian-archive-keyring")
         main, security = mirrors()
         options = f"[arch={architecture} signed-by={KEYRING} target=Packages]"
         uris = {suite: security if suite.endswith("-security") else main for suite in suites}
@@ -95,6 +93,11 @@ class Archive:
 
 def mirrors() -> Mirrors:
     """The user's Debian mirror, and that of the security archive if there is one."""
+    if missing := missing_packages("debian"):
+        raise ZcbedError(
+            "Debian's packages cannot be fetched here; name a kernel of your own with --kernel,"
+            f" or run `{install_command(missing)}`"
+        )
     if chosen := os.environ.get(MIRROR_VARIABLE, "").split():
         return Mirrors(*chosen[:2])
     query = ["apt-get", "indextargets", "--format", "$(REPO_URI) $(RELEASE)", "Component: main"]

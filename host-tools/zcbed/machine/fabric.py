@@ -16,9 +16,8 @@ from zcbed.errors import MissingFeature, ZcbedError
 from zcbed.machine import taps
 from zcbed.tools import find_tool, search_path
 
-_SIOCSIFFLAGS, _TUNSETSNDBUF = 0x8914, 0x400454D4
+_SIOCSIFFLAGS, _TUNSETSNDBUF, _TUNGETVNETHDRSZ = 0x8914, 0x400454D4, 0x800454D7
 _FIRST_SLOT, _SLOTS = 8, 24
-_VNET_HEADER_SIZE = 12
 
 
 @dataclass(frozen=True)
@@ -125,8 +124,10 @@ class TapFabric(Fabric):
         if stalled:
             destination = bytes.fromhex(taps.STALL_MAC.replace(":", ""))
             filler = destination + b"\x02\0\0\0\0\xfe\x88\xb5" + bytes(46)
+            # QEMU sizes the virtio header by the features that the guest accepts.
+            (header,) = struct.unpack("i", fcntl.ioctl(queues[0], _TUNGETVNETHDRSZ, bytes(4)))
             for queue in queues * 8:
-                os.write(queue, bytes(_VNET_HEADER_SIZE) + filler)
+                os.write(queue, bytes(header) + filler)
         fcntl.ioctl(queues[0], _TUNSETSNDBUF, struct.pack("i", 1 if stalled else 2**31 - 1))
 
     def read_frames(self) -> list[bytes]:

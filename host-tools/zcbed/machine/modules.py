@@ -40,6 +40,17 @@ def needed_modules(kernel: Kernel) -> Iterator[tuple[str, bytes]]:
             wanted += _dependencies(content)
 
 
+def missing_module(kernel: Kernel, option: str, module: str) -> ZcbedError:
+    if re.search(r"\.(fc|el)\d", kernel.release):
+        remedy = f"install kernel-modules-extra-{kernel.release}, and kernel-modules"
+    elif "VERSION_SIGNATURE" in (kernel.config or {}):  # Only Ubuntu has this option.
+        remedy = f"install linux-modules-extra-{kernel.release}, and linux-modules"
+    else:
+        remedy = "run `make modules`, or install the package that has this kernel's other modules"
+    lack = f"the module {module} was not found beside {kernel.image}, though CONFIG_{option}=m"
+    return ZcbedError(f"{lack}; {remedy}")
+
+
 def _read_module(path: Path) -> bytes:
     try:
         content = path.read_bytes() if path.suffix == ".ko" else decompress(path.read_bytes(), path)

@@ -33,9 +33,14 @@ def _tied_to_this_thread() -> list[str]:
 
 class Qemu:
     def __init__(
-        self, command: Sequence[str], descriptors: Sequence[int], console_log: Path | None
+        self,
+        command: Sequence[str],
+        descriptors: Sequence[int],
+        console_log: Path | None,
+        *,
+        keep_log: bool = False,
     ) -> None:
-        log = console_log.open("wb", buffering=0) if console_log else None
+        log = console_log.open("ab" if keep_log else "wb", buffering=0) if console_log else None
         self.agent_port, agent_end = socket.socketpair()
         self._monitor_port, monitor_end = socket.socketpair()
         self._monitor: QEMUMonitorProtocol | None = None
@@ -46,7 +51,7 @@ class Qemu:
             *("-device", "virtio-serial-pci,max_ports=2"),
             *("-device", "virtserialport,chardev=agent,name=zcbed.agent"),
             *("-chardev", f"socket,id=qmp,fd={monitor_end.fileno()}"),
-            *("-mon", "chardev=qmp,mode=control"),
+            *("-qmp", "chardev:qmp"),
         ]
         with agent_end, monitor_end:
             self._process = subprocess.Popen(

@@ -8,13 +8,14 @@ from zcbed.kernel.arch import ARM64, Architecture
 from zcbed.kernel.image import read_image
 from zcbed.kernel.model import Kernel
 from zcbed.machine.features import BOOT_FEATURES, BOOT_OPTIONS
-from zcbed.machine.modules import stage_modules
-from zcbed.machine.userland import guest_programs, stage_programs
+from zcbed.machine.modules import missing_module, stage_modules
+from zcbed.machine.userland import guest_programs, needed_cpu_features, stage_programs
 from zcbed.resources import cached, data_path, digest
-from zcbed.tools import run_tool
+from zcbed.tools import install_command, missing_packages, run_tool
 
 AGENT = "/usr/bin/zcbed-agent"
 UNPACKED_IMAGE = "boot/vmlinux"
+CPU_FEATURES = "boot/cpu-features"
 
 _RECIPE = ("root", "modules", "features", "userland")
 _DIRECTORIES = (
@@ -47,10 +48,12 @@ def staged_root(kernel: Kernel) -> Path:
         _stage_skeleton(root)
         shutil.copy(agent, root / AGENT.lstrip("/"))
         stage_programs(kernel.architecture, root)
+        (root / CPU_FEATURES).write_text(needed_cpu_features(root))
         stage_modules(kernel, root)
-        shutil.copyfile(kernel.image, root / f"boot/vmlinuz-{kernel.release}")
+        image = read_image(kernel.image)
+        (root / f"boot/vmlinuz-{kernel.release}").write_bytes(image.bootable)
         if _boots_unpacked(kernel):  # An emulated CPU would take seconds to unpack it.
-            (root / UNPACKED_IMAGE).write_bytes(read_image(kernel.image).unpacked())
+            (root / UNPACKED_IMAGE).write_bytes(image.unpacked())
 
     return cached("roots", digest(kernel.fingerprint, str(agent), *stamps, *recipe), fill)
 
@@ -71,7 +74,7 @@ def _check_bootable(kernel: Kernel) -> None:
         raise ZcbedError(f"{kernel.release} cannot boot as a guest: it lacks {options}")
     for option, module in BOOT_FEATURES.items():
         if kernel.config[option] == "m" and module not in kernel.modules:
-            raise ZcbedError(f"the module {module} was not found beside {kernel.image}")
+            raise missing_module(kernel, option, module)
 
 
 def _build_agent(arch: Architecture) -> Path:
@@ -79,7 +82,12 @@ def _build_agent(arch: Architecture) -> Path:
 
     def compile_into(directory: Path) -> None:
         flags = ["-O2", "-static", "-pthread", "-s", "-o", str(directory / "agent")]
-        run_tool([arch.tool("gcc"), *flags, *(file for file in sources if file.suffix == ".c")])
+        try:
+            run_tool([arch.tool("gcc"), *flags, *(file for file in sources if file.suffix == ".c")])
+        except ZcbedError as error:
+            if missing := missing_packages("arm64" if arch is ARM64 else "run"):
+                raise ZcbedError(f"the agent does not build: {install_command(missing)}") from error
+            raise
 
     key = digest(arch.name, *(source.read_bytes() for source in sources))
     return cached("agents", key, compile_into) / "agent"

@@ -14,6 +14,11 @@ from zcbed.tools import find_tool, run_tool
 GUEST_TOOLS = ("ip", "tc", "bridge", "ethtool", "tcpdump", "nft")
 _PACKAGES = ("busybox-static", "iproute2", "ethtool", "tcpdump", "nftables")
 _SUITE = "bookworm"
+# What each level of the x86-64 ABI adds to QEMU's qemu64.
+_LEVELS = {
+    2: ("ssse3", "sse4.1", "sse4.2", "popcnt"),
+    3: ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"),
+}
 
 
 def guest_programs(arch: Architecture) -> list[Path]:
@@ -37,10 +42,27 @@ def stage_programs(arch: Architecture, root: Path) -> None:
             (root / "usr/bin" / applet).symlink_to("busybox")
 
 
+def needed_cpu_features(root: Path) -> str:
+    """The suffix for QEMU's `-cpu`. RHEL 9 builds for x86-64-v2, and RHEL 10 for v3."""
+    files = [file for file in (root / "usr").rglob("*") if file.is_file() and not file.is_symlink()]
+    notes = run_tool(["readelf", "--notes", *(file for file in files if _is_elf(file))])
+    level = max(map(int, re.findall(r"ISA needed:.*x86-64-v(\d)", notes)), default=1)
+    return "".join(f",+{name}" for at, names in _LEVELS.items() if at <= level for name in names)
+
+
+def _is_elf(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(4) == b"\x7fELF"
+
+
 def _libraries(arch: Architecture, programs: list[Path]) -> dict[str, Path]:
     """Each file that the programs load, by its path in the guest."""
     if not arch.cross_prefix:
-        loaded = re.findall(r"(/\S+) \(0x", run_tool(["ldd", *programs]))
+        # Not the builds for this host's CPU, which a guest's loader would not look for.
+        plain = re.sub(
+            r"/glibc-hwcaps/[^/]+/(\S+?\.so\.\d+)\S*", r"/\1", run_tool(["ldd", *programs])
+        )
+        loaded = re.findall(r"(/\S+) \(0x", plain)
         return {name: Path(name) for name in loaded}
     found: dict[str, Path] = {}
     unread = list(programs)

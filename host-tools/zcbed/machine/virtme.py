@@ -5,6 +5,7 @@ killed, and its exit status says nothing about the guest.
 """
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -32,8 +33,18 @@ _FOREIGN_INIT = (
     f"modprobe virtio_console; ifconfig lo up; export PATH=/usr/bin; {AGENT}"
 )
 
-# The ports for a script's streams. Each is a whole device that takes long to probe.
-_SCRIPT_PORT = re.compile(r"virtio-serial|virtserialport|.*\bid=(dev_)?(std(in|out|err)|ret)\b")
+_OLDEST_QEMU = 6
+
+# Releases of virtme-ng add devices, once a writable export of the host: only these are taken.
+# That also drops the ports for a script's streams, each a device that takes long to probe.
+_KNOWN_OPTION = re.compile(
+    r"""
+      -(machine|M|cpu|kernel|initrd|append)\ .* | -(parallel|net|vga|display)\ none | -no-reboot
+    | -serial\ chardev:console | -chardev\ file,id=console,.* | -device\ i6300esb,.*
+    | -device\ virtio-9p-pci,fsdev=\w+,mount_tag=(/dev/root|virtme\.guesttools)
+    """,
+    re.VERBOSE,
+)
 
 
 def qemu_name(kernel: Kernel) -> str:
@@ -41,12 +52,18 @@ def qemu_name(kernel: Kernel) -> str:
 
 
 def qemu_version(kernel: Kernel) -> str:
-    return _version(find_tool(qemu_name(kernel)))
+    return usable_version(find_tool(qemu_name(kernel)))
 
 
 @functools.cache
-def _version(qemu: Path) -> str:
-    return run_tool([qemu, "--version"]).partition("\n")[0]
+def usable_version(qemu: Path) -> str:
+    version = run_tool([qemu, "--version"]).partition("\n")[0]
+    if (found := re.search(r"version ((\d+)[.\d]*)", version)) and int(found[2]) < _OLDEST_QEMU:
+        raise ZcbedError(
+            f"{qemu} is QEMU {found[1]}, which is too old;"
+            f" put {_OLDEST_QEMU}.0 or later first on PATH"
+        )
+    return version
 
 
 def corrupts_flags(arch: str, qemu: str) -> bool:
@@ -61,6 +78,7 @@ def corrupts_flags(arch: str, qemu: str) -> bool:
 def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> list[str]:
     """Return a command that boots to the agent, with the console on its standard error."""
     qemu = find_tool(qemu_name(kernel))
+    usable_version(qemu)
     installed = Path(virtme.__file__)
     stamps = (f"{path} {path.stat().st_mtime_ns}" for path in (qemu, installed, Path(__file__)))
     key = digest(str(root), *stamps)
@@ -106,10 +124,18 @@ def _ask_virtme(kernel: Kernel, root: Path, directory: Path) -> None:
     if kernel.architecture.cross_prefix:
         output = re.sub(r"exec \S+/virtme-init\b", _FOREIGN_INIT, output)
         output = output.replace("virtio-9p-device", "virtio-9p-pci")
-    kept: list[str] = []
-    for word in shlex.split(output)[1:]:
-        if _SCRIPT_PORT.match(word) and kept[-1] in ("-chardev", "-device"):
-            kept.pop()
-        else:
-            kept.append(word)
-    (directory / "options.json").write_text(json.dumps(kept))
+    (directory / "options.json").write_text(json.dumps(known_options(shlex.split(output)[1:])))
+
+
+def known_options(words: Sequence[str]) -> list[str]:
+    starts = [index for index, word in enumerate(words) if word.startswith("-")]
+    options = [words[start:end] for start, end in itertools.pairwise([*starts, len(words)])]
+    known = [option for option in options if _KNOWN_OPTION.fullmatch(" ".join(option))]
+    used = re.findall(r",fsdev=(\w+)", " ".join(itertools.chain(*known)))
+    exports = [
+        option
+        for option in options
+        if (export := re.fullmatch(r"-fsdev local,id=(\w+),.*,readonly=on\b.*", " ".join(option)))
+        and export[1] in used
+    ]
+    return list(itertools.chain(*exports, *known))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from zcbed.report.comparison import Change, Comparison, Kind
 from zcbed.report.model import Result, Run
-from zcbed.report.text import abridged, describe_counts, likeness, printable
+from zcbed.report.text import abridged, caveat, describe_counts, likeness, printable
 
 _WIDTH, _LABEL = 72, 10
 _HEADINGS: dict[Kind, str] = {
@@ -43,7 +43,10 @@ def describe_comparison(comparison: Comparison, *, every_test: bool = False) -> 
     outcomes = collections.Counter(change.after.outcome for change in stayed if change.after)
     listed = [c for c in stayed if every_test or (c.after and c.after.outcome == "fail")]
     lines += ["", f"Stayed the same: {describe_counts(outcomes) if stayed else 'none'}"]
-    return [printable(line).rstrip() for line in (*lines, *_tests(listed, 0))]
+    lines += _tests(listed, 0)
+    if lack := caveat([before, after]):
+        lines += ["", f"{lack.removeprefix('; ')}."]
+    return [printable(line).rstrip() for line in lines]
 
 
 def _run(label: str, run: Run) -> Iterator[str]:

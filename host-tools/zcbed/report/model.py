@@ -115,6 +115,10 @@ class MachineInfo(Record):
     network: str | None = None
     append: str = ""
 
+    @property
+    def lacks_virtio_net(self) -> bool:
+        return (self.network or "").startswith("e1000")
+
 
 class Run(Record):
     version: int = FORMAT_VERSION

@@ -10,7 +10,7 @@ from zcbed.report.comparison import Change, Comparison, compare_runs
 from zcbed.report.comparison_text import describe_comparison
 from zcbed.report.model import Outcome, Run, verdict_on
 from zcbed.report.runset import RunSet
-from zcbed.report.text import aligned, describe_counts, failures, printable
+from zcbed.report.text import aligned, caveat, describe_counts, failures, printable
 from zcbed.report.verdict import Verdict
 
 _HEADING_LIMIT = 30
@@ -58,7 +58,8 @@ class Overview:
 
     def headline(self) -> str:
         incomplete = ", INCOMPLETE" if self.results.gaps() else ""
-        return f"{self.verdict.conclusion}{incomplete}: {describe_counts(self.results.counts())}"
+        counts = describe_counts(self.results.counts()) + caveat(self.results.runs.values())
+        return f"{self.verdict.conclusion}{incomplete}: {counts}"
 
     def notes(self) -> list[str]:
         results = self.results

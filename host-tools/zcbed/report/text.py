@@ -118,6 +118,12 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
+def caveat(runs: Iterable[Run]) -> str:
+    """For a verdict's own line, which may be all that anyone reads."""
+    lacking = any(run.machine.lacks_virtio_net for run in runs)
+    return "; virtio-net was NOT TESTED, for lack of taps" if lacking else ""
+
+
 def summary(run: Run) -> list[str]:
     machine = ", ".join(filter(None, (run.machine.accel, run.machine.network)))
     lines = [*topology_table(run.tests), ""] if run.tests else []
@@ -131,5 +137,5 @@ def summary(run: Run) -> list[str]:
     if len(run.tests) < run.selected:
         lines.append(f"note: the run stopped after {len(run.tests)} of {run.selected} tests")
     lines.append(f"kernel: {run.kernel.release} ({run.kernel.image}); {machine or 'not booted'}")
-    lines.append(f"{run.verdict().conclusion}: {describe_counts(run.counts())}")
+    lines.append(f"{run.verdict().conclusion}: {describe_counts(run.counts())}{caveat([run])}")
     return [printable(line) for line in lines]
