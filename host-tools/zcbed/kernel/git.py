@@ -25,8 +25,9 @@ def git_environment(extra: Mapping[str, str]) -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith("GIT_") or name.startswith("GIT_CONFIG")
     }
-    # Without optional locks, `git status` leaves the index alone.
-    return {**inherited, "LC_ALL": "C", "GIT_OPTIONAL_LOCKS": "0", **extra}
+    # `git status` would refresh the index, and a look at a missing object would fetch it.
+    read_only = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1"}
+    return {**inherited, "LC_ALL": "C", **read_only, **extra}
 
 
 def git(
@@ -73,15 +74,16 @@ class Store:
         return git(*arguments, cwd=self.directory, env=self.environment())
 
     def environment(self) -> dict[str, str]:
-        env = {
+        return {
             "GIT_DIR": str(self.directory),
             "GIT_CONFIG_GLOBAL": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",
+            **self.alternates(),
         }
-        if self.borrowed:
-            quoted = str(self.borrowed).replace("\\", "\\\\").replace('"', '\\"')
-            env["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = f'"{quoted}"'
-        return env
+
+    def alternates(self) -> dict[str, str]:
+        quoted = str(self.borrowed).replace("\\", "\\\\").replace('"', '\\"')
+        return {"GIT_ALTERNATE_OBJECT_DIRECTORIES": f'"{quoted}"'} if self.borrowed else {}
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.clone import NoSuchCommit, complete, find_commit
 from zcbed.kernel.debian import debian_source
-from zcbed.kernel.git import Checkout, GitError, Store, create_store, git, split_paths
+from zcbed.kernel.git import Checkout, Store, create_store, git, split_paths
 from zcbed.kernel.model import Progress
 from zcbed.kernel.record import FORMAT
 from zcbed.kernel.spec import is_repository
@@ -60,12 +61,12 @@ def local_tree(directory: Path, revision: str | None, progress: Progress) -> Sou
     entry = cached("sources", name, lambda entry: create_store(entry, object_format))
     store = Store(entry, borrowed=repository / "objects")
     try:
-        wanted = f"{'HEAD' if revision is None else revision}^{{commit}}"
-        commit = git("rev-parse", "--verify", "--end-of-options", wanted, cwd=directory).strip()
-    except GitError as error:
+        commit = find_commit(directory, "HEAD" if revision is None else revision)
+    except NoSuchCommit:
         if revision is None:
             return _plain_directory(directory, progress)
-        raise ZcbedError(f"{directory} has no commit '{revision}'") from error
+        raise
+    complete(directory, store, commit, progress)
     committed = store.read("rev-parse", f"{commit}^{{tree}}").strip()
     tree = _with_changes(directory, store, committed) if revision is None else committed
     if tree == committed:

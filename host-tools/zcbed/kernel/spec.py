@@ -70,7 +70,9 @@ def parse_repository(text: str) -> SourceTree:
 
 
 def is_repository(directory: Path) -> bool:
-    return (directory / ".git").exists() or (directory / "objects").is_dir()
+    return (directory / ".git").exists() or all(
+        (directory / name).exists() for name in ("objects", "HEAD")
+    )
 
 
 def is_source_tree(directory: Path) -> bool:
@@ -96,6 +98,8 @@ def _parse(text: str, wants_build: bool) -> Spec:
             return ImageFile(image)
         if is_source_tree(path):
             return SourceTree(path)
+        if is_repository(path):  # A bare clone, or one with few or no files checked out.
+            return SourceTree(path, "HEAD")
         raise ZcbedError(f"{path} holds neither a kernel image nor a kernel's source")
     if path.is_file():
         return PackageFile(path) if is_package(path) else ImageFile(path)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
+from zcbed.kernel.clone import find_commit, require_history
 from zcbed.kernel.git import GitError, Store, create_store, git
 from zcbed.kernel.model import Progress
 from zcbed.kernel.resolve import resolve
@@ -26,7 +27,8 @@ def bisect(
     suite: Suite, tree: Path, good: str, bad: str, out: Path, progress: Progress
 ) -> tuple[list[str], Comparison]:
     """Return the first bad commit, or all that skipped ones hide it among, and the ends."""
-    good, bad = (_commit(tree, revision) for revision in (good, bad))
+    good, bad = (find_commit(tree, revision) for revision in (good, bad))
+    require_history(tree, good, bad)
     if not git("rev-list", "-1", f"{good}..{bad}", cwd=tree):
         raise ZcbedError("the bad commit is not newer than the good one; are they swapped?")
     suite.check_selection()
@@ -61,14 +63,6 @@ def bisect(
                     raise
                 break  # Only skipped commits are left.
         return _suspects(store), ends
-
-
-def _commit(tree: Path, revision: str) -> str:
-    try:
-        wanted = f"{revision}^{{commit}}"
-        return git("rev-parse", "--verify", "--end-of-options", wanted, cwd=tree).strip()
-    except GitError as error:
-        raise ZcbedError(f"{tree} has no commit '{revision}'") from error
 
 
 def _compare_ends(suite: Suite, good: Subject, bad: Subject, progress: Progress) -> Comparison:
