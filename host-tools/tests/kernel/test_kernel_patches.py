@@ -1,5 +1,9 @@
 import base64
+import gzip
+import lzma
 import quopri
+import re
+from pathlib import Path
 
 import pytest
 from fake_kernels import CORE, commit, diff, git, write
@@ -9,7 +13,9 @@ from hypothesis import strategies as st
 from zcbed.errors import ZcbedError
 from zcbed.kernel import shipped
 from zcbed.kernel.apply import added_lines, apply_patches
+from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.patches import read_series
+from zcbed.kernel.series import series_steps
 from zcbed.kernel.source import local_tree
 
 SIGNATURE = "-- \n2.39.5\n\n"
@@ -166,3 +172,122 @@ def test_bad_patch(patched, content, message):
 def test_endless_input_is_refused():
     with pytest.raises(ZcbedError, match="larger than 64 MiB"):
         read_series(["/dev/zero"])
+
+
+def taken(content, name="input"):
+    """The titles of the patches in a file, or in a directory of these, and what was said."""
+    files = content if isinstance(content, dict) else {"": content}
+    write(Path(), {Path(name, file): text for file, text in files.items()})
+    said = []
+    return [patch.title for patch in read_series([name], said.append)], "\n".join(said)
+
+
+def part(number, total=3, tags="PATCH ", title="s"):
+    return mail(f"[{tags}{number}/{total}] {title}{int(number)}", step(int(number)))
+
+
+@pytest.mark.parametrize(
+    ("subject", "headers"),
+    [
+        *(
+            (f"{mark}[PATCH] net: a", "")
+            for mark in ("SV: ", "RE : ", "Re[2]: ", "Odp: Re: ", "[EXT] Antw: ", "答复\uff1a")
+        ),
+        ("=?utf-8?b?0J7RgtCyOg==?= [PATCH] net: a", ""),
+        ("SV: net: a", ""),
+        ("another idea (was: [PATCH] net: a)", "In-Reply-To: <1@a>\n"),
+        ("[PATCH] net: a", "In-Reply-To: <1@a>\n"),
+    ],
+)
+def test_reply_is_left_out_and_named(subject, headers):
+    patch = mail("[PATCH] net: a", diff(), headers="Message-ID: <1@a>\n")
+    reply = mail(subject, diff(new="suggestion"), headers=headers)
+    maildir = {"cur/17.M1.host:2,S": reply, "new/18.M2.host": patch}
+    for found, said in (taken(reply + patch), taken(maildir, "maildir")):
+        assert found == ["net: a"]
+        assert "leaving out the diff in the reply" in said
+
+
+@pytest.mark.parametrize(
+    ("content", "titles", "named"),
+    [
+        (part(2, 2, "net-next,v6,") + part("01", 2, "net-next,v6,"), "s1 s2", ""),
+        (part(2, 2, "PATCH 5.10/5.15 ") + part(1, 2, "PATCH v5.10 "), "s1 s2", ""),
+        (part(3, 2) + part(2, 2) + part(1, 2), "s1 s2 s3", ""),
+        (part(2, 2) + mail("[PATCH] x", diff()) + part(1, 2), "s1 s2 x", ""),
+        (
+            part(1, 2) + part(2, 2) + part(2, 2, title="t") + part(1, 2, title="t"),
+            "s1 s2 t1 t2",
+            "",
+        ),
+        (part(1, 1) + part(1, 1) + b"_____\nThe list's footer\n", "s1", ""),
+        (mail("[PATCH] x", diff()) * 2, "x", ""),
+        (mail("[PATCH] x", step(1)) + mail("[PATCH] x", step(2)), "x x", ""),
+        (mail("a: x", step(1)) + mail("b: a: x", step(2)), "a: x b: a: x", ""),
+        (mail("[PATCH] x", step(1)) + mail("[PATCH] Re: y", step(2)), "x Re: y", ""),
+        (
+            mail("Fwd: [PATCH 2/2] b", step(2)) + mail("Fwd: [PATCH 1/2] a", step(1)),
+            "Fwd: [PATCH 1/2] a Fwd: [PATCH 2/2] b",
+            "",
+        ),
+        (re.sub(rb"(?m)^From .*", b"From ", part(2, 2) + part(1, 2)), "s1 s2", ""),
+        (gzip.compress(part(2, 2) + part(1, 2)), "s1 s2", ""),
+        (diff().encode() + mail("[PATCH] x", step(2)), "input x", ""),
+        (part(2), "s2", "lacks patch 1/3"),
+        (mail("[PATCH 0/1] why", diff()) + part(1, 1), "s1", "cover letter 'why'"),
+        (diff() + "---\n" + step(2), "input", "above the line '---'"),
+        ({"1.patch": diff(), "2.patch.xz": lzma.compress(b"\n" + part(1, 1))}, "1.patch s1", ""),
+        ({"1.patch": diff(), "notes": diff(), "logo": b"\0"}, "1.patch", "input/notes"),
+        ({"1.patch": part(1, 1), "1.patch~": part(1, 1, title="old")}, "s1", "1.patch~"),
+        ({"series": part(1, 1)}, "s1", ""),
+        (
+            {
+                "series": "\ufeffzeta.patch # first\r\n# off.patch\r\n\r\n net/alpha\r\n",
+                "zeta.patch": part(3),
+                "net/alpha": part(1),
+                "off.patch": diff(),
+            },
+            "s3 s1",
+            "off.patch, which series does not list",
+        ),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_each_diff_is_taken_or_named(content, titles, named):
+    found, said = taken(content)
+    assert " ".join(found) == titles
+    assert named in said and bool(said) == bool(named)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (part("01", "03", "PATCH v6,") + part("02", "03", "PATCH v6,"), "lacks patch 3/3"),
+        (part(2) + part(3), "lacks patch 1/3"),
+        (mail("[PATCH 0/3] cover", "") + part(1), "lacks patch 2/3"),
+        (part(1) + part(3) + mail("[PATCH] x", diff()), "lacks patch 2/3"),
+        ({"1.patch": part(1)}, "lacks patch 2/3"),
+        (mail("[PATCH] a", diff()) + mail("Re: [PATCH v2] a", step(1)), "mixes v1 and v2"),
+        (part(1, 1) + mail("[PATCH 1/1] s1", diff()), "twice, with different diffs"),
+        (part(1, 2) + part(1, 2, title="t") + part(2, 2), "mixes two series"),
+        (mail("Re: a", diff()) + mail("Re: a", step(1)), "only replies"),
+        (gzip.compress(part(1))[:-20], "does not decompress"),
+        ({"series": "gone.patch\n"}, "series:1: no such patch"),
+        ({"series": "# a.patch\n", "a.patch": diff()}, "names none"),
+        ({"series": "\na.patch --fuzz\n", "a.patch": diff()}, "series:2: only -pN and -R"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_doubtful_series_is_refused(content, message):
+    with pytest.raises(ZcbedError, match=message):
+        taken(content)
+
+
+def test_options_of_a_quilt_series_hold_in_each_step(source):
+    deep = diff().replace(" a/", " a/linux/").replace(" b/", " b/linux/")
+    revert = diff("int reverted;", "int patched;")
+    write(Path("q"), {"series": "deep -p2\nrevert -R\n", "deep": deep, "revert": revert})
+    last = series_steps(KernelRequest(patches=("q/series",)))[-1]
+    for arguments in (["q"], last.request.patches):
+        tree = apply_patches(source.store, source.tree, read_series(arguments))
+        assert "int reverted;" in source.store.read("cat-file", "blob", f"{tree}:net/core.c")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from zcbed.errors import ZcbedError
 from zcbed.kernel.git import Checkout, GitError, Store, join_paths, split_paths
-from zcbed.kernel.patches import Patch
+from zcbed.kernel.ordering import Patch
 from zcbed.kernel.source import top_directories
 
 _HEADERS = (
@@ -80,20 +80,23 @@ def _strip_option(patch: Patch, directories: list[str]) -> str:
         parts = name.split("/")
         if "" in parts[:2] or ".." in parts or ".git" in parts:
             raise ZcbedError(f"patch {patch} has a path outside the tree: {name}")
+    if given := [option for option in patch.options if option.startswith("-p")]:
+        return given[-1]
     prefixed = names[0] + names[1]
     bare = all("/" not in name or name.partition("/")[0] in directories for name in prefixed)
     return "-p0" if bare else "-p1"
 
 
 def _apply(editor: TreeEditor, patch: Patch, strip: str) -> None:
-    def git_apply(*options: str) -> str:
+    def git_apply(*options: str, reverse: bool = False) -> str:
+        direction = "--no-reverse" if reverse == ("-R" in patch.options) else "--reverse"
         return editor.checkout.git(
-            "apply", strip, "--whitespace=nowarn", *options, stdin=patch.diff
+            "apply", strip, direction, "--whitespace=nowarn", *options, stdin=patch.diff
         )
 
     try:
         # A rename is listed by its new name only; in reverse, by its old one.
-        listing = git_apply("--numstat", "-z") + git_apply("--numstat", "-z", "--reverse")
+        listing = git_apply("--numstat", "-z") + git_apply("--numstat", "-z", reverse=True)
     except GitError as error:
         reason = _reason(patch, error)
         raise ZcbedError(f"patch {patch} is damaged, perhaps by a mailer: {reason}") from error
@@ -102,7 +105,7 @@ def _apply(editor: TreeEditor, patch: Patch, strip: str) -> None:
         git_apply()
     except GitError as error:
         try:
-            git_apply("--check", "--reverse")
+            git_apply("--check", reverse=True)
             verdict = "is already applied"
         except GitError:
             verdict = "does not apply"

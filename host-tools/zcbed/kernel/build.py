@@ -1,5 +1,6 @@
 """From a source, patches and fragments to a kernel in the cache."""
 
+import functools
 import re
 import shutil
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from zcbed.kernel.arch import Architecture
 from zcbed.kernel.git import split_paths
 from zcbed.kernel.kbuild import toolchain
 from zcbed.kernel.model import Kernel, KernelRequest, Progress
-from zcbed.kernel.patches import Patch, read_series
+from zcbed.kernel.ordering import Patch
+from zcbed.kernel.patches import read_series
 from zcbed.kernel.prebuilt import built_modules, load_kernel
 from zcbed.kernel.recipe import make_recipe
 from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
@@ -30,7 +32,7 @@ def build_kernel(
 ) -> Kernel:
     arch = request.architecture
     # The small inputs first: a typo should not wait for a download.
-    patches = read_series(request.patches)
+    patches = read_series(request.patches, functools.partial(_say_once, progress))
     recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
     compiler = toolchain(arch, btf=recipe.options.get("DEBUG_INFO_BTF") == "y")
     source = _open(spec, progress)
@@ -79,6 +81,12 @@ def patched_functions(request: KernelRequest, progress: Progress) -> set[str] | 
     patches = read_series(request.patches)
     source = _open(spec, progress)
     return touched_functions(source.store, source.tree, _patched(source, spec, request, patches))
+
+
+@functools.cache
+def _say_once(progress: Progress, text: str) -> None:
+    """A verdict asks for the same kernel several times."""
+    progress(text)
 
 
 def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:

@@ -1,189 +1,138 @@
 """Reading `--patch` arguments: diffs, mails, mailboxes and directories, as an ordered series."""
 
-import codecs
-import email
-import email.policy
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import os
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from email.message import Message
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from zcbed.errors import ZcbedError, unknown_name
+from zcbed.kernel.mail import Mail, clean, read_mails
+from zcbed.kernel.model import Progress
+from zcbed.kernel.ordering import Patch, in_order, is_one_series, missing_numbers
 from zcbed.kernel.shipped import find_series, shipped_series
 
 MAX_BYTES = 64 << 20
 
-_SUFFIXES = (".patch", ".diff", ".eml", ".mbox", ".mbx")
-_MBOX_SEPARATOR = re.compile(rb"^From \S+ .*\d\d:\d\d.*\n(?=[\w-]+:)", re.MULTILINE)
-_MAIL = re.compile(rb"([\w-]+:.*\n([ \t].*\n)*)*?Subject:", re.IGNORECASE)
-_DIFF = re.compile(rb"^(diff --git |--- .+\n\+\+\+ .+\n@@ )", re.MULTILINE)
-_TAGS = re.compile(r"(\s*\[[^]]*\])*\s*")
-_REPLY = re.compile(r"(\s*\[[^]]*\])*\s*(re|aw):", re.IGNORECASE)
+_PATCH_NAME = re.compile(r"(?i).*\.(patch|diff|eml|mbox|mbx)(\.(gz|xz|bz2|txt))?")
+_BACKUP_NAME = re.compile(r".*(~|#|\.(orig|rej|bak|old|off|disabled))")
+_UNPACKERS: dict[bytes, Callable[[io.BytesIO], io.BufferedIOBase]] = {
+    b"\x1f\x8b": lambda packed: gzip.GzipFile(fileobj=packed),
+    b"\xfd7zXZ": lzma.LZMAFile,
+    b"BZh": bz2.BZ2File,
+}
 
 
-@dataclass(frozen=True)
-class Patch:
-    title: str
-    """The subject without its tags, or the name of a plain diff's file."""
-    diff: bytes
-    origin: Path
-    number: int | None = None
-    total: int | None = None
-    revision: int = 1
-    fragments: tuple[Path, ...] = ()
-    """Config that a shipped series needs once this, its last patch, is applied."""
-
-    def __str__(self) -> str:
-        if self.title == self.origin.name:
-            return str(self.origin)
-        place = f"{self.number}/{self.total} " if self.number else ""
-        return f"{place}'{self.title}' ({self.origin})"
+def read_series(arguments: Iterable[str], note: Progress = lambda _: None) -> list[Patch]:
+    """Return the patches in the order in which they apply. `note` hears of each diff left out."""
+    try:
+        series = [patch for argument in arguments for patch in _read_argument(argument, note)]
+    except OSError as error:
+        raise ZcbedError(f"cannot read the patch {error.filename}: {error.strerror}") from error
+    if not is_one_series(series):
+        return series
+    if missing := missing_numbers(series):
+        note(f"taking a part of a series: it lacks patch {missing[0]}/{series[0].total}")
+    return sorted(series, key=lambda patch: patch.number or 0)
 
 
-def read_series(arguments: Iterable[str]) -> list[Patch]:
-    """Return the patches in the order in which they apply."""
-    series = [patch for argument in arguments for patch in _read_argument(argument)]
-    return _by_number(series) if _is_one_series(series) else series
+def load(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        content = stream.read(MAX_BYTES + 1)
+    for magic, unpack in _UNPACKERS.items():
+        if content.startswith(magic):
+            try:
+                content = unpack(io.BytesIO(content)).read(MAX_BYTES + 1)
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise ZcbedError(f"{file} does not decompress: {error}") from error
+    if len(content) > MAX_BYTES:
+        raise ZcbedError(f"{file} is larger than {MAX_BYTES >> 20} MiB, the limit for a patch")
+    if b"\0" in content:
+        raise ZcbedError(f"{file} is not a patch: it is binary or UTF-16, not UTF-8 text")
+    return clean(content)
 
 
-def _read_argument(argument: str) -> list[Patch]:
+def _read_argument(argument: str, note: Progress) -> list[Patch]:
     series = find_series(argument)
     path = series or Path(argument).expanduser()
-    fragments = tuple(sorted(series.glob("*.config"))) if series else ()
-    if not argument or not path.exists():
+    if not argument or not os.path.exists(path):
         if re.fullmatch(r"[\w-]+", argument):
             raise unknown_name("patch file or shipped series", argument, shipped_series())
         raise ZcbedError(f"no such patch: {argument}")
-    try:
-        found = list(_read_directory(path) if path.is_dir() else _parse(path, _load(path)))
-    except OSError as error:
-        raise ZcbedError(f"cannot read the patch {error.filename}: {error.strerror}") from error
-    if not found:
-        raise ZcbedError(f"{path} holds no patch")
-    *patches, last = _in_order(path, found)
+    if _is_quilt_list(path):
+        found = list(_read_quilt(path, note))
+    elif not path.is_dir():
+        found = _read_file(path, note)
+    elif _is_quilt_list(path / "series"):
+        found = list(_read_quilt(path / "series", note))
+    else:
+        found = in_order(str(path), list(_read_directory(path, note)), note, whole=True)
+    *patches, last = found
+    fragments = tuple(sorted(series.glob("*.config"))) if series else ()
     return [*patches, replace(last, fragments=fragments)]
 
 
-def _read_directory(directory: Path) -> Iterator[Patch]:
+def _read_file(file: Path, note: Progress) -> list[Patch]:
+    mails = [(file, mail) for mail in read_mails(load(file))]
+    return in_order(str(file), mails, note, whole=len(mails) > 1)
+
+
+def _files(directory: Path) -> list[Path]:
     def natural(file: Path) -> str:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(12), file.name)
 
-    for file in sorted(directory.iterdir(), key=natural):
-        if file.is_file() and not file.name.startswith("."):
-            suffix = file.suffix.lower()
-            if suffix in _SUFFIXES:
-                yield from _parse(file, _load(file))
-            elif suffix in ("", ".txt") and _mails(content := _load(file)):
-                yield from _parse(file, content)
+    is_maildir = (directory / "cur").is_dir() and (directory / "new").is_dir()
+    places = (directory, directory / "cur", directory / "new") if is_maildir else (directory,)
+    files = (file for place in places for file in place.iterdir())
+    return sorted((file for file in files if not file.name.startswith(".")), key=natural)
 
 
-def _load(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        content = stream.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise ZcbedError(f"{file} is larger than {MAX_BYTES >> 20} MiB, the limit for a patch")
-    if content.startswith(b"\x1f\x8b"):
-        raise ZcbedError(f"{file} is compressed; gunzip it first")
-    if b"\0" in content:
-        raise ZcbedError(f"{file} is not a patch: it is binary or UTF-16, not UTF-8 text")
-    return _clean(content).lstrip()
-
-
-def _clean(text: bytes) -> bytes:
-    text = re.sub(rb"\r+\n?", b"\n", text.removeprefix(codecs.BOM_UTF8))
-    return text if text.endswith(b"\n") else text + b"\n"
-
-
-def _mails(content: bytes) -> list[bytes]:
-    first, *rest = _MBOX_SEPARATOR.split(content)
-    return [first, *rest] if _MAIL.match(first) else rest
-
-
-def _parse(file: Path, content: bytes) -> Iterator[Patch]:
-    mails = _mails(content)
-    if not mails:
-        if not (diff := _diff(content)):
-            raise ZcbedError(f"{file} holds no patch: there is no unified diff in it")
-        yield Patch(file.name, diff, file)
-    for raw in mails:
-        mail = email.message_from_bytes(raw, policy=email.policy.default)
-        subject = " ".join(str(mail["Subject"] or "").split())
-        title = _TAGS.sub("", subject, count=1)
-        tags = subject.removesuffix(title)
-        place = re.search(r"(\d{1,5})/(\d{1,5})", tags)
-        number, total = (int(place[1]), int(place[2])) if place else (None, None)
-        # A cover letter may hold an interdiff, and a review a suggestion: neither is to be applied.
-        if number == 0 or (_REPLY.match(subject) and len(mails) > 1):
-            continue
-        if _REPLY.match(subject):
-            number = total = None
-        diff = b"".join(map(_diff, _bodies(mail)))
-        version = re.search(r"(?:\b|PATCH)v(\d{1,5})", tags, re.IGNORECASE)
-        revision = int(version[1]) if version else 1
-        patch = Patch(title or file.name, diff, file, number, total, revision)
-        if diff:
-            yield patch
-        elif "PATCH" in tags.upper():
-            raise ZcbedError(f"patch {patch} is empty: there is no unified diff in it")
-
-
-def _bodies(mail: Message) -> Iterator[bytes]:
-    for part in mail.walk():
-        body = part.get_payload(decode=True)
-        if isinstance(body, bytes) and part.get_content_type() != "text/html":
-            body = _clean(body)
-            if str(part.get_param("format")).lower() == "flowed":
-                body = re.sub(rb"(?m)^ ", b"", body)  # RFC 3676 space-stuffing.
-            yield body
-
-
-def _diff(body: bytes) -> bytes:
-    """From the first diff on. git skips the signature, as it counts each hunk's lines."""
-    # A commit message may quote a diff; the real one follows the "---" line.
-    start = _DIFF.search(body, _end_of_message(body)) or _DIFF.search(body)
-    return body[start.start() :] if start else b""
-
-
-def _end_of_message(body: bytes) -> int:
-    """Where the first "---" is that does not remove a line "--" in a hunk."""
-    old_lines = 0
-    for line in re.finditer(rb".*\n", body):
-        if hunk := re.match(rb"@@ -\d+(?:,(\d{1,9}))? ", line[0]):
-            old_lines = int(hunk[1] or 1)
-        elif old_lines and line[0][:1] in b" \n-+":
-            old_lines -= line[0][:1] != b"+"
-        elif line[0] == b"---\n":
-            return line.start()
+def _read_directory(directory: Path, note: Progress) -> Iterator[tuple[Path, Mail]]:
+    for file in _files(directory):
+        if _PATCH_NAME.fullmatch(file.name) and not file.is_dir():
+            if not (mails := read_mails(load(file))):
+                raise ZcbedError(f"{file} holds no patch: there is no unified diff in it")
         else:
-            old_lines = 0
-    return 0
+            mails = _peek(file)
+            if _BACKUP_NAME.fullmatch(file.name) or not all(mail.subject for mail in mails):
+                if any(mail.diff for mail in mails):
+                    note(f"leaving out {file}, whose name is not that of a patch")
+                continue
+        yield from ((file, mail) for mail in mails)
 
 
-def _in_order(path: Path, patches: list[Patch]) -> list[Patch]:
-    # A mail that came both directly and through the list is saved twice.
-    unique: dict[object, Patch] = {}
-    for position, patch in enumerate(patches):
-        unique.setdefault(
-            (patch.number, patch.title, patch.revision, patch.number or position), patch
-        )
-    patches = list(unique.values())
-    revisions = sorted({patch.revision for patch in patches})
-    if len(revisions) > 1:
-        names = " and ".join(f"v{revision}" for revision in revisions)
-        raise ZcbedError(f"{path} mixes {names} of a series; keep one of them")
-    if not _is_one_series(patches):
-        return patches
-    numbers = {patch.number or 0 for patch in patches}
-    if missing := sorted(set(range(min(numbers), max(numbers))) - numbers):
-        raise ZcbedError(f"{path} lacks patch {missing[0]}/{patches[0].total} of its series")
-    return _by_number(patches)
+def _peek(file: Path) -> list[Mail]:
+    """The mails in a file that may be anything."""
+    with contextlib.suppress(ZcbedError):
+        return read_mails(load(file)) if file.is_file() else []
+    return []
 
 
-def _is_one_series(patches: list[Patch]) -> bool:
-    numbers = {patch.number for patch in patches if patch.number}
-    return len(numbers) == len(patches) and len({patch.total for patch in patches}) == 1
+def _is_quilt_list(file: Path) -> bool:
+    return file.name == "series" and file.is_file() and not _peek(file)
 
 
-def _by_number(patches: list[Patch]) -> list[Patch]:
-    return sorted(patches, key=lambda patch: patch.number or 0)
+def _read_quilt(listing: Path, note: Progress) -> Iterator[Patch]:
+    """Its order stands, whatever the subjects say: they come from many series."""
+    listed = set()
+    for number, line in enumerate(os.fsdecode(load(listing)).split("\n"), start=1):
+        if words := re.sub(r"(^|\s)#.*", "", line).split():
+            file, options = listing.parent / words[0], tuple(words[1:])
+            if not all(re.fullmatch(r"-p\d|-R", option) for option in options):
+                raise ZcbedError(f"{listing}:{number}: only -pN and -R may follow a file's name")
+            if not file.is_file():
+                raise ZcbedError(f"{listing}:{number}: no such patch: {file}")
+            listed.add(file)
+            for patch in _read_file(file, note):
+                yield replace(patch, number=None, total=None, options=options)
+    if not listed:
+        raise ZcbedError(f"{listing} holds no patch: it names none")
+    for file in _files(listing.parent):
+        if file not in listed and _PATCH_NAME.fullmatch(file.name):
+            note(f"leaving out {file}, which {listing.name} does not list")

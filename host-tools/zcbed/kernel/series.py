@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zcbed.kernel.model import KernelRequest
-from zcbed.kernel.patches import Patch, read_series
+from zcbed.kernel.ordering import Patch
+from zcbed.kernel.patches import load, read_series
 from zcbed.kernel.prebuilt import find_image
 from zcbed.kernel.record import FORMAT
 from zcbed.kernel.shipped import base_fragments
@@ -31,11 +32,11 @@ def base_request(request: KernelRequest) -> KernelRequest:
 
 
 def rereadable(request: KernelRequest) -> KernelRequest:
-    """The same request, with a patch that comes through a pipe kept in files."""
+    """The same request, with a patch that comes through a pipe kept in a file."""
     patches: list[str] = []
     for argument in request.patches:
         piped = Path(argument).is_fifo() or argument.startswith(("/dev/stdin", "/dev/fd/"))
-        patches += map(str, map(_as_file, read_series([argument]))) if piped else [argument]
+        patches.append(str(_kept({"piped.patch": load(Path(argument))})) if piped else argument)
     return replace(request, patches=tuple(patches))
 
 
@@ -53,9 +54,18 @@ def series_steps(request: KernelRequest) -> list[Step]:
 
 
 def _as_file(patch: Patch) -> Path:
-    mail = f"Subject: {patch.title}\n\n".encode(errors="replace") + patch.diff
+    mail = f"Subject: {patch.title}\n\n---\n".encode(errors="replace") + patch.diff
+    quilt = {"series": " ".join(["mail.patch", *patch.options]).encode()} if patch.options else {}
+    return _kept({**quilt, "mail.patch": mail})
+
+
+def _kept(files: dict[str, bytes]) -> Path:
+    """Put files in the cache, and return the first."""
 
     def write(entry: Path) -> None:
-        (entry / "mail.patch").write_bytes(mail)
+        for name, content in files.items():
+            (entry / name).write_bytes(content)
 
-    return cached("patches", f"{digest(mail)}-v{FORMAT}", write) / "mail.patch"
+    return cached("patches", f"{digest(*files, *files.values())}-v{FORMAT}", write) / next(
+        iter(files)
+    )
