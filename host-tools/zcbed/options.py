@@ -27,6 +27,7 @@ def declare_kernel_options(add: AddOption) -> None:
     add("--kernel", metavar="SPEC", help=f"{specs}debian-source:SERIES (default: {DEFAULT_SPEC})")
     _repeatable(add, "--patch", "FILE", "a diff, mbox or directory of patches to apply to a source")
     _repeatable(add, "--config", "FRAGMENT", "a Kconfig fragment for a build", dest="fragments")
+    _repeatable(add, "--make-option", "NAME=VALUE", "for the kernel's make, such as LLVM=1")
     profiles = "`debug` builds with KASAN, lockdep and kmemleak, and `kcsan` with KCSAN"
     add("--profile", default="default", type=str.lower, metavar="NAME", help=profiles)
     add("--coverage", action="store_true", help="build with gcov, and report the lines reached")
@@ -72,7 +73,13 @@ def kernel_request(args: argparse.Namespace) -> KernelRequest:
     spec = DEFAULT_SPEC if args.kernel is None else args.kernel
     arch = None if args.arch is None else target_name(args.arch)
     return KernelRequest(
-        spec, tuple(args.patch), tuple(args.fragments), args.profile, args.coverage, arch
+        spec,
+        tuple(args.patch),
+        tuple(args.fragments),
+        args.profile,
+        args.coverage,
+        arch,
+        tuple(args.make_option),
     )
 
 

@@ -12,7 +12,6 @@ from zcbed.kernel import gcov
 from zcbed.kernel.apply import added_lines, apply_patches
 from zcbed.kernel.arch import Architecture
 from zcbed.kernel.git import split_paths
-from zcbed.kernel.kbuild import toolchain
 from zcbed.kernel.model import Kernel, KernelRequest, Progress
 from zcbed.kernel.ordering import Patch
 from zcbed.kernel.patches import read_series
@@ -34,7 +33,9 @@ def build_kernel(
     # The small inputs first: a typo should not wait for a download.
     patches = read_series(request.patches, functools.partial(_say_once, progress))
     recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
-    compiler = toolchain(arch, btf=recipe.options.get("DEBUG_INFO_BTF") == "y")
+    compiler = recipe.toolchain.identity(btf=recipe.options.get("DEBUG_INFO_BTF") == "y")
+    if request.coverage and request.make_options:
+        recipe.toolchain.require_gcov()
     source = _open(spec, progress)
     tree = _patched(source, spec, request, patches)
 

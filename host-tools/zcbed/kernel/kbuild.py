@@ -1,5 +1,6 @@
 """Running the kernel's make."""
 
+import functools
 import os
 import re
 import shutil
@@ -8,9 +9,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from zcbed.kernel.arch import Architecture
 from zcbed.kernel.model import BuildError, Progress
-from zcbed.tools import find_tool, run_tool
+from zcbed.kernel.toolchain import Toolchain
+from zcbed.tools import find_tool
 
 _PROGRESS_SECONDS = 15
 # Anything else, KBUILD_OUTPUT and KCFLAGS above all, would change the kernel but not its key.
@@ -31,17 +32,11 @@ _ERRORS = (
 )
 
 
-def toolchain(arch: Architecture, *, btf: bool = False) -> str:
-    """Name the compiler and linker: a kernel built by others is another kernel."""
-    tools = [arch.tool("gcc"), arch.tool("ld"), *(["pahole"] if btf else [])]
-    return "\n".join(run_tool([tool, "--version"]).partition("\n")[0] for tool in tools)
-
-
 @dataclass(frozen=True)
 class Make:
     root: Path
     """Holds src/, obj/ and the log."""
-    arch: Architecture
+    toolchain: Toolchain
     lock: int
     """make inherits it, so the workspace stays locked until the last compiler is gone."""
     progress: Progress
@@ -50,12 +45,9 @@ class Make:
     def log(self) -> Path:
         return self.root / "build.log"
 
-    @property
+    @functools.cached_property
     def variables(self) -> list[str]:
-        gcc, prefix = self.arch.tool("gcc"), self.arch.cross_prefix
-        compiler = f"ccache {gcc}" if shutil.which("ccache") else gcc
-        cross = [f"CROSS_COMPILE={prefix}"] if prefix else []
-        return ["O=../obj", f"ARCH={self.arch.kbuild}", f"CC={compiler}", *cross]
+        return ["O=../obj", *self.toolchain.variables()]
 
     def __call__(self, *targets: str) -> None:
         env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}

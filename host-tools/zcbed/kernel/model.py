@@ -22,6 +22,7 @@ class KernelRequest:
     coverage: bool = False
     arch: str | None = None
     """A key of TARGETS. With none, an image tells its own, and anything else is x86_64."""
+    make_options: tuple[str, ...] = ()
 
     @property
     def architecture(self) -> Architecture:
@@ -34,6 +35,8 @@ class KernelRequest:
             words += ["--patch", patch]
         for fragment in self.fragments:
             words += ["--config", fragment]
+        for option in self.make_options:
+            words += ["--make-option", option]
         if self.profile != "default":
             words += ["--profile", self.profile]
         if self.coverage:

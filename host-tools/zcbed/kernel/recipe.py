@@ -9,7 +9,8 @@ from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.arch import LARGE_PAGES, Architecture
 from zcbed.kernel.kconfig import parse_config, read_fragment
 from zcbed.kernel.model import KernelRequest, Progress
-from zcbed.resources import data_path
+from zcbed.kernel.toolchain import Toolchain, parse_make_options
+from zcbed.resources import data_path, digest
 
 PROFILES = ("default", "debug", "kcsan")
 
@@ -21,6 +22,7 @@ class Recipe:
     """Names the choices that change most objects, and so deserve a workspace of their own."""
     shipped: Mapping[str, str]
     requested: Mapping[str, str]
+    toolchain: Toolchain
 
     @property
     def options(self) -> dict[str, str]:
@@ -65,7 +67,9 @@ def make_recipe(request: KernelRequest, arch: Architecture, extra: Iterable[Path
     requested = [*extra, *(Path(fragment).expanduser() for fragment in request.fragments)]
     options = _merge(requested)
     variants += ["btf"] if options.get("DEBUG_INFO_BTF") == "y" else []
-    return Recipe(arch, "-".join([arch.name, *variants]), _merge(shipped), options)
+    toolchain = Toolchain(arch, parse_make_options(request.make_options))
+    variants += [digest(repr(toolchain.options))[:8]] if toolchain.options else []
+    return Recipe(arch, "-".join([arch.name, *variants]), _merge(shipped), options, toolchain)
 
 
 def _merge(fragments: Iterable[Path]) -> dict[str, str]:

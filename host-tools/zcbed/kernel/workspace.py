@@ -97,4 +97,4 @@ def locked_workspace(source: Source, recipe: Recipe, progress: Progress) -> Iter
             progress(f"waiting for another build in {root}")
             fcntl.flock(lock, fcntl.LOCK_EX)
         root.mkdir(exist_ok=True)
-        yield Workspace(source.store, recipe, Make(root, recipe.arch, lock.fileno(), progress))
+        yield Workspace(source.store, recipe, Make(root, recipe.toolchain, lock.fileno(), progress))
