@@ -128,3 +128,15 @@ def test_timestamp_is_kept_apart():
 def test_ids_are_described_as_ranges():
     assert describe_ids([7, 0, 1, 2, 9, 10]) == "0-2, 7, 9-10"
     assert describe_ids(range(0, 100, 2)).endswith("12, 14, ...")
+
+
+def test_ids_are_counted_on_past_the_wrap():
+    ledger = Ledger(socket.AF_INET)
+    ledger.first_id = ledger.next_id = 2**32 - 2
+    for _ in range(4):
+        ledger.issue()
+    assert ledger.read(notification(2**32 - 1, 0)) == Completion(2**32 - 1, 2**32, copied=False)
+    for first, last, breach in ((0, 0, "twice"), (1, 2, "ids were used"), (1, 0, "malformed")):
+        with pytest.raises(KernelFailure, match=breach):
+            ledger.read(notification(first, last))
+    assert list(ledger.pending) == [2**32 - 2, 2**32 + 1]

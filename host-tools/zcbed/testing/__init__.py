@@ -25,6 +25,7 @@ from zcbed.zerocopy.flood import flood
 from zcbed.zerocopy.ledger import Completion, ids
 from zcbed.zerocopy.scripted import MSS
 from zcbed.zerocopy.trial import Trial
+from zcbed.zerocopy.wrap import long_unread_range, skip_to_id
 
 if TYPE_CHECKING:
     from zcbed.explore.search import Outcome
@@ -53,9 +54,11 @@ __all__ = [
     "flood",
     "ids",
     "inet_address",
+    "long_unread_range",
     "on",
     "parse_control",
     "play_and_expect",
+    "skip_to_id",
 ]
 
 

@@ -65,7 +65,9 @@ def describe_ids(numbers: Iterable[int]) -> str:
 
 class Ledger:
     def __init__(self, address_family: int) -> None:
+        self.first_id = 0
         self.next_id = 0
+        """It counts on where the kernel's 32 bits start again."""
         self.pending: dict[int, Sequence[Buffer]] = {}
         self.written_off: set[int] = set()
         """Ids that a failure has told of. Nobody waits for them, but they may still come."""
@@ -109,6 +111,7 @@ class Ledger:
         return self.complete_range(first, last, bool(code))
 
     def complete_range(self, first: int, last: int, copied: bool) -> Completion:
+        first, last = self._unwrapped(first), self._unwrapped(last)
         if first > last:
             raise self._breach(last, first, f"malformed notification: the range [{first}, {last}]")
         if last >= self.next_id:
@@ -125,7 +128,11 @@ class Ledger:
             buffer.poison()
         return Completion(first, last, copied)
 
+    def _unwrapped(self, id_: int) -> int:
+        return self.first_id + (id_ - self.first_id) % abi.ID_SPACE
+
     def _breach(self, first: int, last: int, what: str) -> KernelFailure:
+        first, last = self._unwrapped(first), self._unwrapped(last)
         self.written_off.update(id_ for id_ in self.pending if first <= id_ <= last)
         return KernelFailure(what)
 
