@@ -194,3 +194,24 @@ def test_tcp_without_gso_or_sg_copies_in_send(new_flow):
         flow.send(1000)
         assert flow.completions() == [Completion(0, 0, copied=True)]
     assert flow.received() == b"".join(flow.sent)
+
+
+def test_fast_open_server_sends_before_the_handshake_ends(trial, new_flow):
+    """A socket that Fast Open has accepted shares pages while its SYN-ACK is still held."""
+    flow, path = new_flow(connect=False), trial.path
+    trial.set_sysctl(
+        path.sender, "net.ipv4.tcp_fastopen", SERVER | WITHOUT_COOKIE | ON_EVERY_LISTENER
+    )
+    flow.socket.queue_listen()
+    domain = flow.socket.option(socket.SOL_SOCKET, socket.SO_DOMAIN)
+    client = trial.keep(path.peer.socket(domain, socket.SOCK_STREAM))
+    client.set_option(socket.IPPROTO_TCP, abi.TCP_FASTOPEN_NO_COOKIE, 1)
+    with path.held():
+        client.send(b"?", socket.MSG_FASTOPEN | socket.MSG_DONTWAIT, flow.own_address)
+        server = trial.sender(flow.socket.queue_accept())
+        server.send(buffer := server.buffer(1000))
+        path.barrier()
+        assert server.read_completions() == []
+        new = buffer.rewrite()
+    assert client.next_message().data == new
+    assert server.completions() == [Completion(0, 0, copied=False)]

@@ -1,15 +1,17 @@
 """RDS zerocopy, whose completions are the caller's cookies on an ordinary recvmsg."""
 
+import random
 import select
 import socket
 
 import pytest
 
-from zcbed.testing import PLAIN, Out, Pointer, Struct, abi, parse_control
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Out, Pointer, Struct, abi, parse_control
 from zcbed.testing.interfaces import RdsFlow, pages_charged_for
 
 COOKIE = 0xC00C1E00
 MAX_COOKIES = 8
+SOL_RDS, CANCEL_SENT_TO = 276, 1
 
 
 @pytest.fixture
@@ -135,3 +137,70 @@ def test_rds_data_outlives_its_sender(trial, rds):
     rds.socket.close()
     buffer.unmap()
     assert rds.received() == buffer.data
+
+
+def test_rds_keeps_a_long_list_of_cookies(trial, rds):
+    """Any value is a cookie, and however many are unread, each comes back once."""
+    cookies = [0, 2**32 - 1, 2**31, *range(1, 98)]
+    pool = trial.memory.buffer(len(cookies))
+    for place, cookie in enumerate(cookies):
+        rds.send(cookie, pool[place:][:1])
+    assert b"".join(rds.received() for _ in cookies) == pool.data
+    assert rds.cookies() == cookies
+
+
+def try_send(rds, buffer):
+    return rds.queue_send([buffer], COOKIE + 1, MSG_ZEROCOPY | socket.MSG_DONTWAIT).outcome()
+
+
+def test_rds_send_to_a_congested_port_lets_go(trial, rds):
+    """A send that finds its port congested has pinned its pages: no cookie, and a full refund."""
+    rds.receiver.set_option(socket.SOL_SOCKET, socket.SO_RCVBUF, 0)
+    rds.send(COOKIE, trial.memory.buffer(4000))
+    rds.guest.patience.until(lambda: rds.receiver.poll(select.POLLIN), "RDS did not deliver")
+    assert try_send(rds, trial.memory.buffer(1000)) == "ENOBUFS"
+    rds.received()
+    assert rds.cookies() == [COOKIE]
+
+
+@pytest.mark.slow
+def test_rds_send_without_room_lets_go(trial):
+    """A send that finds the send buffer full has pinned its pages: no cookie, and a full refund."""
+    rds = RdsFlow(trial, remote=True)
+    with rds.held():
+        rds.send(COOKIE, trial.memory.buffer(4000))
+        rds.socket.set_option(socket.SOL_SOCKET, socket.SO_SNDBUF, 4000)
+        assert try_send(rds, trial.memory.buffer(1000)) == "EAGAIN"
+    rds.received()
+    assert rds.cookies() == [COOKIE]
+
+
+@pytest.mark.slow
+def test_rds_cancelled_send_keeps_its_cookie_while_tcp_has_the_pages(trial):
+    """RDS_CANCEL_SENT_TO returns each cookie once, and not while a segment shares its buffer."""
+    rds = RdsFlow(trial, remote=True)
+    with rds.held() as hold:
+        rds.send(COOKIE, trial.memory.buffer(1000))
+        trial.guest.patience.until(hold.packets, "RDS did not transmit")
+        rds.socket.set_option(SOL_RDS, CANCEL_SENT_TO, rds.peer_address)
+        rds.read_batches()
+    with trial.check:
+        rds.received()
+    rds.cookies()
+
+
+def test_rds_carves_messages_out_of_shared_pages(trial):
+    """Wherever pskb_extract() cuts TCP's packets into messages, bytes and page counts hold."""
+    rds, rng, messages = RdsFlow(trial, remote=True), random.Random(0), []
+    rds.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 1 << 20)
+    rds.receiver.set_option(socket.SOL_SOCKET, abi.SO_RCVBUFFORCE, 1 << 20)
+    with rds.held():
+        for cookie in range(24):
+            sizes = rng.choices((1, 47, 48, 1400, 4096, 9000), k=rng.randrange(1, 4))
+            parts = [trial.memory.buffer(size, rng.choice((0, 4090))) for size in sizes]
+            rds.send(cookie, *parts)
+            messages.append(b"".join(part.data for part in parts))
+    # The last few stay unread, for the close to free.
+    assert [rds.received() for _ in messages[:-3]] == messages[:-3]
+    rds.receiver.close()
+    assert sorted(rds.cookies()) == list(range(len(messages)))

@@ -146,6 +146,43 @@ def test_vsock_failed_send_uses_neither_id_nor_credit(trial, kind):
     assert vsock.completions() == [Completion(0, 0, copied=False)]
 
 
+def test_vsock_refused_send_uses_no_id(trial):
+    """A message beyond the peer's buffer, out of band or after shutdown uses no id."""
+    vsock = VsockFlow(trial, socket.SOCK_SEQPACKET, credit=CREDIT)
+    assert vsock.try_send(CREDIT + 1) == "EMSGSIZE"
+    assert vsock.try_send(100, MSG_ZEROCOPY | socket.MSG_OOB) == "EOPNOTSUPP"
+    vsock.send(100)
+    trial.guest.agent.call("shutdown", vsock.socket.fd, socket.SHUT_WR)
+    assert vsock.try_send(100) == "EPIPE"
+    assert [vsock.received()] == vsock.sent
+    assert vsock.completions() == [Completion(0, 0, copied=False)]
+
+
+def test_vsock_send_without_option_memory_uses_neither_id_nor_credit(trial):
+    """A send that gets no tracker fails, and all the credit and id 0 are left."""
+    vsock, shared = VsockFlow(trial, credit=CREDIT), trial.guest.initial_namespace
+    limit = shared.sysctl("net.core.optmem_max")
+    trial.set_sysctl(shared, "net.core.optmem_max", 1)
+    assert vsock.try_send(CREDIT) == "ENOMEM"
+    shared.set_sysctl("net.core.optmem_max", limit)
+    vsock.send(CREDIT)
+    assert [vsock.received()] == vsock.sent
+    assert vsock.completions() == [Completion(0, 0, copied=False)]
+
+
+def test_vsock_close_ends_a_send_that_waits_for_credit(trial):
+    """A send that has waited in vain uses no id, and the one before it completes."""
+    vsock = VsockFlow(trial, credit=CREDIT)
+    vsock.send(CREDIT)
+    buffer = vsock.buffer(1000)
+    arguments = (vsock.socket.fd, buffer.address, len(buffer), MSG_ZEROCOPY, None, 0)
+    send = trial.guest.agent.start("sendto", *arguments)
+    assert send.blocks()
+    vsock.receiver.close()
+    assert send.outcome() == "EPIPE"
+    assert vsock.completions() == [Completion(0, 0, copied=False)]
+
+
 def test_vsock_completes_when_the_receiver_closes(vsock):
     """A receiver that closes without reading gives the pages back."""
     vsock.send_each([1000, PACKET_SIZE + 1])

@@ -24,7 +24,7 @@ from zcbed.zerocopy.trial import Trial
 MAX_COOKIES = 8
 SOL_RDS, ZCOPY_COOKIE, ZCOPY_COMPLETION = 276, 12, 13
 _COMPLETION = struct.Struct(f"I{MAX_COOKIES}I")
-_CONG_MONITOR, _SO_RDS_TRANSPORT, _TRANSPORT_TCP = 6, 8, 2
+_CONG_UPDATE, _CONG_MONITOR, _SO_RDS_TRANSPORT, _TRANSPORT_TCP = 5, 6, 8, 2
 _READ_SIZE = 1 << 18
 
 
@@ -43,6 +43,8 @@ class CookieLedger:
         """Judge the control data of a message that the sender received, and return its cookies."""
         cookies: list[int] = []
         for level, kind, data in control:
+            if (level, kind) == (SOL_RDS, _CONG_UPDATE):
+                continue
             if (level, kind, len(data)) != (SOL_RDS, ZCOPY_COMPLETION, _COMPLETION.size):
                 self._check.breach(f"malformed RDS completion: {control}")
                 continue

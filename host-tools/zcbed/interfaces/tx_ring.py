@@ -3,6 +3,7 @@
 import mmap
 import socket
 import struct
+from typing import NamedTuple
 
 from zcbed.guest.arguments import Argument
 from zcbed.guest.checks import Checks
@@ -10,10 +11,19 @@ from zcbed.guest.process import Call
 from zcbed.net.hold import Lane
 from zcbed.zerocopy.trial import Trial
 
-_SOL_PACKET, _PACKET_VERSION, _PACKET_TX_RING = 263, 10, 13
-_TPACKET_V2 = 1
+_SOL_PACKET, _PACKET_VERSION, _PACKET_TX_RING, _PACKET_LOSS = 263, 10, 13, 14
 _STATUSES = {0: "available", 1: "requested", 2: "sending", 4: "wrong format"}
-_DATA_OFFSET, _ETHERNET_HEADER = 32, 14
+_ETHERNET_HEADER = 14
+_REQUEST = struct.Struct("4I12x")
+
+
+class _SlotLayout(NamedTuple):
+    status: int
+    length: int
+    data: int
+
+
+_LAYOUTS = {1: _SlotLayout(0, 8, 32), 2: _SlotLayout(0, 4, 32), 3: _SlotLayout(20, 16, 48)}
 
 
 class TxRing:
@@ -23,7 +33,10 @@ class TxRing:
     ETHERTYPE = 0x88B5
     """Set aside for experiments."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(
+        self, trial: Trial, version: int = 2, blocks: int = 1, lossy: bool = False
+    ) -> None:
+        self._layout = _LAYOUTS[version]
         self._trial = trial
         self._guest = guest = trial.guest
         guest.require("PACKET")
@@ -34,27 +47,33 @@ class TxRing:
         macs = (path.peer_station.mac + path.sender_station.mac).replace(":", "")
         self._header = bytes.fromhex(macs) + struct.pack("!H", self.ETHERTYPE)
         self.socket = path.sender.socket(socket.AF_PACKET, socket.SOCK_RAW)
-        self.socket.queue_option(_SOL_PACKET, _PACKET_VERSION, _TPACKET_V2)
-        size = page - 256
-        geometry = struct.pack("4I", self.SLOTS * page, 1, size, self.SLOTS)
+        self.socket.queue_option(_SOL_PACKET, _PACKET_VERSION, version - 1)
+        self.socket.queue_option(_SOL_PACKET, _PACKET_LOSS, lossy)
+        size, in_block = page - 256, self.SLOTS // blocks
+        geometry = _REQUEST.pack(in_block * page, blocks, size, self.SLOTS)
         self.socket.queue_option(_SOL_PACKET, _PACKET_TX_RING, geometry)
         file = int(self.socket.fd)
         self._ring = trial.memory.map(self.SLOTS * page, flags=mmap.MAP_SHARED, fd=file)
-        self._slots = [self._ring[slot * size :] for slot in range(self.SLOTS)]
+        self._slots = [
+            self._ring[block * in_block * page + place * size :]
+            for block in range(blocks)
+            for place in range(in_block)
+        ]
         self._written_off: set[int] = set()
         trial.audited(self)
 
     def write(self, slot: int, size: int = 1000) -> bytes:
         """Put a new payload into a slot, whatever its status, and return the whole frame."""
         frame = self._header + self._trial.memory.generate(size)
-        self._slots[slot].write(frame, _DATA_OFFSET)
+        self._slots[slot].write(frame, self._layout.data)
         self._guest.timeline.append(f"write slot {slot}")
         return frame
 
     def request(self, slot: int, size: int = 1000) -> bytes:
         """Fill a slot and mark it for sending. The kernel takes slots in turn."""
         frame = self.write(slot, size)
-        self._slots[slot].write(struct.pack("II", 1, len(frame)))
+        self._slots[slot].write(struct.pack("I", len(frame)), self._layout.length)
+        self._slots[slot].write(struct.pack("I", 1), self._layout.status)
         return frame
 
     def queue_flush(self, lane: Lane = Lane.FIRST) -> Call:
@@ -71,7 +90,8 @@ class TxRing:
         return self.socket.fd, None, 0, flags, self._address, len(self._address)
 
     def statuses(self) -> list[str]:
-        reads = [self._guest.agent.queue_peek(slot.address, 4) for slot in self._slots]
+        places = (slot.address + self._layout.status for slot in self._slots)
+        reads = [self._guest.agent.queue_peek(place, 4) for place in places]
         codes = [int.from_bytes(read(), "little") for read in reads]
         return [_STATUSES.get(code, hex(code)) for code in codes]
 
@@ -101,7 +121,7 @@ class TxRing:
     def try_removal(self) -> str:
         """Unmap the ring and ask the socket to free it. Return "ok" or the name of the errno."""
         self._ring.unmap()
-        option = (_SOL_PACKET, _PACKET_TX_RING, bytes(16), 16)
+        option = (_SOL_PACKET, _PACKET_TX_RING, bytes(_REQUEST.size), _REQUEST.size)
         return self._guest.agent.submit("setsockopt", self.socket.fd, *option).outcome()
 
     def audit(self, check: Checks) -> None:

@@ -16,6 +16,7 @@ _RTM_NEWQDISC, _RTM_DELQDISC, _RTM_GETQDISC = 36, 37, 38
 _TCA_KIND, _TCA_OPTIONS, _TCA_STATS = 1, 2, 3
 _ROOT, _PRIO = 0xFFFFFFFF, 0x1_0000
 BUFFER, RELEASE_ONE, RELEASE_INDEFINITE = 0, 1, 2
+_LIMIT, _ROOM = 3, 1 << 30
 
 
 class Lane(enum.IntEnum):
@@ -55,9 +56,12 @@ class Gate:
     def plug(self, lane: Lane, action: int) -> None:
         if lane not in self._plugged:
             self._plugged.add(lane)
-            self._change(self._plug(lane), "plug", struct.pack("iI", 0, 1 << 30), netlink.CREATE)
+            self._change(self._plug(lane), "plug", struct.pack("iI", 0, _ROOM), netlink.CREATE)
             self.plug(lane, RELEASE_INDEFINITE)
         self._change(self._plug(lane), "plug", struct.pack("iI", action, 0))
+
+    def limit(self, lane: Lane, size: int) -> None:
+        self._change(self._plug(lane), "plug", struct.pack("iI", _LIMIT, size))
 
     def plug_call(self, lane: Lane, action: int) -> tuple[Argument, ...]:
         """The arguments of a `sendto` that does what `plug` does, and asks for no answer."""
@@ -119,6 +123,16 @@ class Hold(contextlib.AbstractContextManager["Hold"]):
     def also_catch(self, marker: bytes) -> None:
         """From now on give this lane, whatever their own, the packets filled with a byte."""
         self._gate.steer(self._lane, marker)
+
+    @contextlib.contextmanager
+    def full(self) -> Iterator[None]:
+        """For a block, drop each new packet at once, so that its sender hears of it."""
+        self._timeline.append("the hold is full")
+        self._gate.limit(self._lane, 0)
+        try:
+            yield
+        finally:
+            self._gate.limit(self._lane, _ROOM)
 
     def mark(self) -> None:
         """Remember the packets that came since the last mark, for `release_marked`."""

@@ -149,6 +149,18 @@ class ScriptedFlow(Sender):
         self.guest.timeline.append("RST from the peer")
         self._tell("RA")
 
+    def report_too_big(self, mtu: int) -> None:
+        """Have a router say that the first unacknowledged segment exceeds `mtu`."""
+        from scapy.layers.inet import ICMP, IP, TCP
+        from scapy.layers.inet6 import ICMPv6PacketTooBig, IPv6
+
+        ipv4, source = self.family == "ipv4", SENDER.address(self.family)
+        error = ICMP(type=3, code=4, nexthopmtu=mtu) if ipv4 else ICMPv6PacketTooBig(mtu=mtu)
+        sequence = (self._start + self.acknowledged) % 2**32
+        quoted = (IP if ipv4 else IPv6)(src=source, dst=self._peer)
+        self.guest.timeline.append(f"ICMP: the path's MTU is {mtu}")
+        self._deliver(error / quoted / TCP(sport=self.port, dport=_PEER_PORT, seq=sequence))
+
     def destroy(self) -> None:
         """Abort the connection from outside, as `ss --kill` does."""
         destroy_socket(self.guest, self.path.sender, self.socket)
@@ -205,12 +217,15 @@ class ScriptedFlow(Sender):
         return header
 
     def _tell(self, flags: str, options: Sequence[Any] = ()) -> None:
-        """A datagram follows the segment through the same queue, to show when it is in."""
+        window = self._window >> _WINDOW_SCALE
+        self._deliver(self._header(flags, self._own_sequence, window, options))
+
+    def _deliver(self, transport: Any) -> None:
+        """A datagram follows the packet through the same queue, to show when it is in."""
         from scapy.layers.inet import UDP
 
         self.socket.process.sync()
-        window = self._window >> _WINDOW_SCALE
-        self._inject(self._header(flags, self._own_sequence, window, options))
+        self._inject(transport)
         self._inject(UDP(sport=_PEER_PORT, dport=self.port) / b".")
         self._marker.next_message()
 
