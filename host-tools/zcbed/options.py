@@ -25,7 +25,9 @@ def _repeatable(add: AddOption, name: str, metavar: str, text: str, **more: obje
 def declare_kernel_options(add: AddOption) -> None:
     specs = "an image, build directory, package, source tree, TREE@REV, host, debian:SERIES or "
     add("--kernel", metavar="SPEC", help=f"{specs}debian-source:SERIES (default: {DEFAULT_SPEC})")
-    _repeatable(add, "--patch", "FILE", "a diff, mbox or directory of patches to apply to a source")
+    _repeatable(
+        add, "--patch", "FILE|ID", "a diff, mbox, directory, message id or its URL, for a source"
+    )
     _repeatable(add, "--config", "FRAGMENT", "a Kconfig fragment for a build", dest="fragments")
     _repeatable(add, "--make-option", "NAME=VALUE", "for the kernel's make, such as LLVM=1")
     profiles = "`debug` builds with KASAN, lockdep and kmemleak, and `kcsan` with KCSAN"

@@ -10,16 +10,18 @@ from pathlib import Path
 from zcbed.cli.bench import declare_threshold, parse_threshold
 from zcbed.cli.options import add_plan_arguments, progress
 from zcbed.engine.plan import Plan
-from zcbed.kernel.series import rereadable
+from zcbed.kernel.patches import read_series
+from zcbed.kernel.series import on_stated_base, rereadable
 from zcbed.options import SuiteOptions
 from zcbed.report.directory import make_directory, write_file
 from zcbed.report.verdict import Verdict
 from zcbed.verdict.costs import CostExamination
 from zcbed.verdict.patches import Examination, describe_verdicts, judge_patches, patch_coverage
+from zcbed.verdict.reply import answered_mail, reply_to
 from zcbed.verdict.suite import Suite
 
 INTERMIXED = True
-VERDICT_FILE = "verdict.txt"
+VERDICT_FILE, REPLY_FILE = "verdict.txt", "reply.eml"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    suite = selected_suite(args)
+    suite = selected_suite(args, stated_base=True)
+    options = suite.plan.options
     with result_directory(suite) as out:
         verdicts = list(
             judge_patches(
@@ -43,7 +46,11 @@ def execute(args: argparse.Namespace) -> int:
                 examinations=_examinations(args, suite),
             )
         )
-        publish(out, describe_verdicts(verdicts))
+        text = describe_verdicts(verdicts)
+        publish(out, text)
+        if options.out and (mail := answered_mail(read_series(options.kernel.patches))):
+            write_file(out / REPLY_FILE, reply_to(mail, text))
+            progress(f"to answer the mail, read {out / REPLY_FILE} and give it to git send-email")
     return Verdict.joint(verdict for _, verdict in verdicts).exit_status
 
 
@@ -53,9 +60,10 @@ def _examinations(args: argparse.Namespace, suite: Suite) -> list[Examination]:
     return [*examinations, costs] if args.bench else examinations
 
 
-def selected_suite(args: argparse.Namespace) -> Suite:
+def selected_suite(args: argparse.Namespace, *, stated_base: bool = False) -> Suite:
     options = SuiteOptions.parsed(args)
-    options = replace(options, kernel=rereadable(options.kernel))
+    request = rereadable(options.kernel)
+    options = replace(options, kernel=on_stated_base(request, progress) if stated_base else request)
     return Suite(Plan(options, args.keyword, tuple(args.tests)).loaded())
 
 
@@ -63,7 +71,8 @@ def selected_suite(args: argparse.Namespace) -> Suite:
 def result_directory(suite: Suite) -> Iterator[Path]:
     if out := suite.plan.options.out:
         make_directory(out)
-        (out / VERDICT_FILE).unlink(missing_ok=True)
+        for name in (VERDICT_FILE, REPLY_FILE):
+            (out / name).unlink(missing_ok=True)
         yield out
     else:
         with tempfile.TemporaryDirectory(prefix="zcbed-") as scratch:

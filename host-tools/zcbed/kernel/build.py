@@ -1,6 +1,5 @@
 """From a source, patches and fragments to a kernel in the cache."""
 
-import functools
 import re
 import shutil
 from collections.abc import Sequence
@@ -31,7 +30,7 @@ def build_kernel(
 ) -> Kernel:
     arch = request.architecture
     # The small inputs first: a typo should not wait for a download.
-    patches = read_series(request.patches, functools.partial(_say_once, progress))
+    patches = read_series(request.patches, progress)
     recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
     compiler = recipe.toolchain.identity(btf=recipe.options.get("DEBUG_INFO_BTF") == "y")
     if request.coverage and request.make_options:
@@ -82,12 +81,6 @@ def patched_functions(request: KernelRequest, progress: Progress) -> set[str] | 
     patches = read_series(request.patches)
     source = _open(spec, progress)
     return touched_functions(source.store, source.tree, _patched(source, spec, request, patches))
-
-
-@functools.cache
-def _say_once(progress: Progress, text: str) -> None:
-    """A verdict asks for the same kernel several times."""
-    progress(text)
 
 
 def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:

@@ -42,12 +42,12 @@ def in_order(
 ) -> list[Patch]:
     """The patches among the mails that `name` gave. With `whole`, no series may lack one."""
     mails = mark_replies([mail for _, mail in found])
-    cover = next((mail for mail in mails if mail.is_cover), None)
+    covers = {(mail.revision, mail.place[1]): mail for mail in mails if mail.is_cover}
     patches: list[Patch] = []
     replies: list[Patch] = []
     for (file, _), mail in zip(found, mails, strict=True):
         number, total = mail.place
-        patch = Patch(mail, file, number, total, cover)
+        patch = Patch(mail, file, number, total, covers.get((mail.revision, total)))
         if mail.is_cover:
             if mail.diff:
                 note(f"leaving out the diff in the cover letter {patch}")

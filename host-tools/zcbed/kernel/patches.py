@@ -1,7 +1,8 @@
-"""Reading `--patch` arguments: diffs, mails, mailboxes and directories, as an ordered series."""
+"""Reading `--patch` arguments: diffs, mails, directories and threads, as an ordered series."""
 
 import bz2
 import contextlib
+import functools
 import gzip
 import io
 import lzma
@@ -13,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zcbed.errors import ZcbedError, unknown_name
+from zcbed.kernel.archive import names_a_mail, posted_series
 from zcbed.kernel.mail import Mail, clean, read_mails
 from zcbed.kernel.model import Progress
 from zcbed.kernel.ordering import Patch, in_order, is_one_series, missing_numbers
@@ -29,8 +31,9 @@ _UNPACKERS: dict[bytes, Callable[[io.BytesIO], io.BufferedIOBase]] = {
 }
 
 
-def read_series(arguments: Iterable[str], note: Progress = lambda _: None) -> list[Patch]:
-    """Return the patches in the order in which they apply. `note` hears of each diff left out."""
+def read_series(arguments: Iterable[str], progress: Progress = lambda _: None) -> list[Patch]:
+    """Return the patches in the order in which they apply, and name each diff left out."""
+    note = functools.partial(_say_once, progress)
     try:
         series = [patch for argument in arguments for patch in _read_argument(argument, note)]
     except OSError as error:
@@ -58,10 +61,19 @@ def load(file: Path) -> bytes:
     return clean(content)
 
 
+@functools.cache
+def _say_once(progress: Progress, text: str) -> None:
+    """A verdict reads the same patches several times."""
+    progress(text)
+
+
 def _read_argument(argument: str, note: Progress) -> list[Patch]:
     series = find_series(argument)
     path = series or Path(argument).expanduser()
     if not argument or not os.path.exists(path):
+        if names_a_mail(argument) and not _is_mistyped_file(argument):
+            mails = [(Path(mail.id or "thread"), mail) for mail in posted_series(argument, note)]
+            return in_order(f"the thread of {argument}", mails, note, whole=True)
         if re.fullmatch(r"[\w-]+", argument):
             raise unknown_name("patch file or shipped series", argument, shipped_series())
         raise ZcbedError(f"no such patch: {argument}")
@@ -76,6 +88,11 @@ def _read_argument(argument: str, note: Progress) -> list[Patch]:
     *patches, last = found
     fragments = tuple(sorted(series.glob("*.config"))) if series else ()
     return [*patches, replace(last, fragments=fragments)]
+
+
+def _is_mistyped_file(argument: str) -> bool:
+    """b4 names the files that it saves after a message id."""
+    return "://" not in argument and bool(_PATCH_NAME.fullmatch(argument))
 
 
 def _read_file(file: Path, note: Progress) -> list[Patch]:

@@ -1,15 +1,17 @@
 """The kernels that judge a series: its base, and the base with the first N patches."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.clone import NoSuchCommit, find_commit
+from zcbed.kernel.model import KernelRequest, Progress
 from zcbed.kernel.ordering import Patch
 from zcbed.kernel.patches import load, read_series
 from zcbed.kernel.prebuilt import find_image
 from zcbed.kernel.record import FORMAT
 from zcbed.kernel.shipped import base_fragments
-from zcbed.kernel.spec import WORKING_FILES, SourceTree, parse_spec
+from zcbed.kernel.spec import WORKING_FILES, SourceTree, is_repository, parse_spec
 from zcbed.resources import cached, digest
 
 
@@ -29,6 +31,35 @@ def base_request(request: KernelRequest) -> KernelRequest:
         # On its own the name would select the user's build, which has another config.
         return replace(request, spec=f"{spec.directory}@{WORKING_FILES}", patches=())
     return replace(request, patches=())
+
+
+def on_stated_base(request: KernelRequest, progress: Progress) -> KernelRequest:
+    """With the commit that `base-commit:` names, if the request names only a repository."""
+    if not request.patches:
+        return request
+    spec = parse_spec(request)
+    bare_name = os.path.isdir(os.path.expanduser(request.spec))
+    if not (isinstance(spec, SourceTree) and bare_name and is_repository(spec.directory)):
+        return request
+    patches = read_series(request.patches, progress)
+    mails = (mail for patch in patches for mail in (patch.cover, patch.mail))
+    stating = next((mail for mail in mails if mail and mail.base_commit), None)
+    if not (stating and stating.base_commit):
+        return request
+    if stating.has_prerequisites:
+        progress(f"the series needs other patches on its base; taking {request.spec} as it is")
+        return request
+    try:
+        commit = find_commit(spec.directory, stating.base_commit)
+    except NoSuchCommit as error:
+        problem = f"the series names its base-commit, but {error}"
+        # Whoever saved a mail may have made the tree ready for it.
+        if all(patch.origin.exists() for patch in patches):
+            progress(f"{problem}; taking it as it is")
+            return request
+        raise NoSuchCommit(f"{problem}. For another base, name {request.spec}@REV") from error
+    progress(f"taking the base-commit {commit[:12]}; for your files, name {request.spec}@.")
+    return replace(request, spec=f"{request.spec}@{commit}")
 
 
 def rereadable(request: KernelRequest) -> KernelRequest:
