@@ -14,7 +14,7 @@ from zcbed.report.known_faults import FaultFile
 from zcbed.resources import data_path
 from zcbed.schema import load_toml
 
-SHIPPED = [(file, TopologyFile) for file in sorted(data_path("topologies").glob("*.toml"))]
+SHIPPED = [(file, TopologyFile) for file in sorted(data_path("topologies").rglob("*.toml"))]
 SHIPPED += [
     (file, FaultFile) for file in sorted(data_path("guest-tests").rglob("known-faults.toml"))
 ]

@@ -14,10 +14,13 @@ from dataclasses import dataclass
 
 from zcbed.errors import MissingFeature, ZcbedError
 from zcbed.machine import taps
+from zcbed.machine.chips import E1000, VIRTIO_NET, Chip
 from zcbed.tools import find_tool, search_path
 
 _SIOCSIFFLAGS, _TUNSETSNDBUF, _TUNGETVNETHDRSZ = 0x8914, 0x400454D4, 0x800454D7
 _FIRST_SLOT, _SLOTS = 8, 24
+_QTEST_DEADLINE = 30.0
+QTEST_CHARDEV = "qtest.port"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class NicModel:
 
     options: tuple[tuple[str, str], ...] = ()
     queues: int = 1
+    chip: Chip = VIRTIO_NET
+
+    @property
+    def tap_queues(self) -> int:
+        """The queues of other chips meet inside QEMU."""
+        return self.queues if self.chip == VIRTIO_NET else 1
 
 
 @dataclass(frozen=True)
@@ -43,27 +52,34 @@ class Fabric(ABC):
     """One NIC for the peer, and one for the sender in each model that the run needs."""
 
     description: str
-    driver_feature: str
-    pci_driver: str
-    qemu_descriptors: list[int]
+    plain: NicModel
+    """The peer's model, and the sender's unless a topology asks for another."""
     monitor: int
     """A descriptor that is readable when `read_frames` has something."""
 
     def __init__(self, models: Sequence[NicModel]) -> None:
         if len(models) >= _SLOTS:
             raise ZcbedError(f"one run can have at most {_SLOTS - 1} different sets of NIC options")
-        self.peer = Nic("peer", _FIRST_SLOT, NicModel())
+        self.peer = Nic("peer", _FIRST_SLOT, self.plain)
         self.senders = {
             model: Nic(f"sender{index}", _FIRST_SLOT + 1 + index, model)
             for index, model in enumerate(models)
         }
         self.nics = [self.peer, *self.senders.values()]
+        self.qtest, self._qtest_end = socket.socketpair()
+        """Leads to the NICs' registers."""
+        self.qtest.settimeout(_QTEST_DEADLINE)
+        self.qemu_descriptors = [self._qtest_end.fileno()]
+
+    @property
+    def driver_feature(self) -> str:
+        return self.plain.chip.driver_feature
 
     def sender(self, model: NicModel) -> Nic:
         return self.senders[model]
 
     def qemu_arguments(self) -> list[str]:
-        arguments = []
+        arguments = ["-chardev", f"socket,id={QTEST_CHARDEV},fd={self._qtest_end.fileno()}"]
         for nic in self.nics:
             device = ",".join(f"{key}={value}" for key, value in self.device(nic).items())
             arguments += ["-netdev", self._backend(nic), "-device", device]
@@ -71,7 +87,16 @@ class Fabric(ABC):
 
     def device(self, nic: Nic) -> dict[str, str]:
         """The properties of a NIC, for `-device` and for `device_add`."""
-        return {"id": nic.name, "netdev": f"{nic.name}.cable", "addr": hex(nic.slot), "romfile": ""}
+        queues = nic.model.tap_queues
+        return {
+            "driver": nic.model.chip.qemu_device,
+            "id": nic.name,
+            "netdev": f"{nic.name}.cable",
+            "addr": hex(nic.slot),
+            "romfile": "",
+            **({"mq": "on", "vectors": str(2 * queues + 2)} if queues > 1 else {}),
+            **dict(nic.model.options),
+        }
 
     @abstractmethod
     def _backend(self, nic: Nic) -> str: ...
@@ -82,7 +107,7 @@ class Fabric(ABC):
 
     @abstractmethod
     def stall(self, nic: Nic, stalled: bool) -> None:
-        """Make the backend refuse frames, so that the device stops taking from its ring."""
+        """Make the backend refuse frames, so that virtio-net stops taking from its ring."""
 
     @abstractmethod
     def read_frames(self) -> list[bytes]: ...
@@ -90,27 +115,25 @@ class Fabric(ABC):
     @abstractmethod
     def inject(self, frame: bytes) -> None: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self.qtest.close()
+        self._qtest_end.close()
 
 
 class TapFabric(Fabric):
     description = "virtio-net on bridged taps"
-    driver_feature = "VIRTIO_NET"
-    pci_driver = "virtio-pci"
+    plain = NicModel()
 
     def __init__(self, models: Sequence[NicModel]) -> None:
         super().__init__(models)
-        self._descriptors = _make_taps({nic.name: nic.model.queues for nic in self.nics})
+        try:
+            self._descriptors = _make_taps({nic.name: nic.model.tap_queues for nic in self.nics})
+        except BaseException:
+            super().close()
+            raise
         self._control, self.monitor, _stall, *rest = self._descriptors
-        self.qemu_descriptors = list(rest)
-        self._queues = {nic: [rest.pop(0) for _ in range(nic.model.queues)] for nic in self.nics}
-
-    def device(self, nic: Nic) -> dict[str, str]:
-        queues = nic.model.queues
-        multiqueue = {"mq": "on", "vectors": str(2 * queues + 2)} if queues > 1 else {}
-        options = dict(nic.model.options)
-        return {"driver": "virtio-net-pci", **super().device(nic), **multiqueue, **options}
+        self.qemu_descriptors += rest
+        self._queues = {n: [rest.pop(0) for _ in range(n.model.tap_queues)] for n in self.nics}
 
     def _backend(self, nic: Nic) -> str:
         return f"tap,id={nic.name}.cable,fds={':'.join(map(str, self._queues[nic]))}"
@@ -141,6 +164,7 @@ class TapFabric(Fabric):
         os.write(self.monitor, frame)
 
     def close(self) -> None:
+        super().close()
         while self._descriptors:
             os.close(self._descriptors.pop())
 
@@ -148,23 +172,21 @@ class TapFabric(Fabric):
 class HubFabric(Fabric):
     """virtio-net would offer no scatter-gather here, so the NICs are e1000."""
 
-    driver_feature = "E1000"
-    pci_driver = "e1000"
+    plain = NicModel(chip=E1000)
 
     def __init__(self, reason: str) -> None:
-        super().__init__([NicModel()])
+        super().__init__([self.plain])
         self.description = f"e1000 on a hub, since no tap could be made ({reason})"
         self._monitor, self._qemu_end = socket.socketpair()
-        self.monitor, self.qemu_descriptors = self._monitor.fileno(), [self._qemu_end.fileno()]
+        self.monitor = self._monitor.fileno()
+        self.qemu_descriptors.append(self._qemu_end.fileno())
         self._unread = bytearray()
 
     def sender(self, model: NicModel) -> Nic:
-        if model != NicModel():
-            raise MissingFeature("virtio-net options need a tap, and this host gives none")
-        return super().sender(model)
-
-    def device(self, nic: Nic) -> dict[str, str]:
-        return {"driver": "e1000", **super().device(nic)}
+        if model not in (NicModel(), self.plain):
+            name = model.chip.name
+            raise MissingFeature(f"this {name} NIC needs a tap, and this host gives none")
+        return super().sender(self.plain)
 
     def _backend(self, nic: Nic) -> str:
         return f"hubport,id={nic.name}.cable,hubid=0"
@@ -196,6 +218,7 @@ class HubFabric(Fabric):
         self._monitor.sendall(len(frame).to_bytes(4) + frame)
 
     def close(self) -> None:
+        super().close()
         self._monitor.close()
         self._qemu_end.close()
 

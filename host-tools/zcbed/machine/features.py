@@ -1,9 +1,12 @@
 """The Kconfig options that tests may need, and the module that each becomes."""
 
 FEATURE_MODULES: dict[str, str] = {
+    "8139CP": "8139cp",
     "BRIDGE": "bridge",
     "DUMMY": "dummy",
     "E1000": "e1000",
+    "E1000E": "e1000e",
+    "IGB": "igb",
     "INET6_ESP": "esp6",
     "INET6_ESP_OFFLOAD": "esp6_offload",
     "INET_DIAG": "inet_diag",

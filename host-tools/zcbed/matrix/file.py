@@ -15,7 +15,7 @@ from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.arch import target_name
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.recipe import PROFILES
-from zcbed.net.topology import Topology, load_topologies, shipped_names
+from zcbed.net.topology import Topology, load_topologies, shipped_files, shipped_names
 from zcbed.options import NO_TOPOLOGY, SuiteOptions
 from zcbed.report.runset import kernel_name
 from zcbed.schema import FirstVersion, OneOrMany, Table, Text, load_toml
@@ -127,7 +127,7 @@ def _topology_sources(file: MatrixFile, home: Path) -> tuple[str, ...]:
     for typed in file.topologies:
         if typed.lower() == "all":
             sources += [*shipped_names(), NO_TOPOLOGY]
-        elif typed.lower() in (*shipped_names(), NO_TOPOLOGY):
+        elif typed.lower() in (*shipped_files(), NO_TOPOLOGY):
             sources.append(typed.lower())
         else:
             sources.append(_beside(home, typed))

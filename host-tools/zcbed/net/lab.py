@@ -14,8 +14,7 @@ from zcbed.guest.process import GuestError
 from zcbed.kernel.model import Kernel
 from zcbed.machine.hold_plugin import HOLD_ARGUMENT, plugin_library
 from zcbed.machine.splats import find_splats
-from zcbed.machine.virtme import qemu_name
-from zcbed.net.nic import check_nic_options, prepare_nics
+from zcbed.net.nic import lack_of_nic, prepare_nics
 from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Topology
 from zcbed.net.wire import Wire, load_scapy
@@ -44,8 +43,11 @@ class Lab:
     ) -> None:
         """`topologies` are all that `path` may be asked for, since their NICs exist from boot."""
         topologies = list(topologies)
-        check_nic_options(qemu_name(kernel), topologies)
-        models = dict.fromkeys(t.file.nic.model for t in topologies if t.file.nic)
+        self._unusable: dict[Topology, ZcbedError | MissingFeature] = {
+            topology: lack for topology in topologies if (lack := lack_of_nic(kernel, topology))
+        }
+        settings = (t.file.nic for t in topologies if t not in self._unusable)
+        models = dict.fromkeys(nic.hardware for nic in settings if nic)
         slow = any(option in (kernel.config or {}) for option in _SLOW_OPTIONS)
         memory = max(spec.memory_mib, 1024) if slow else spec.memory_mib
         self.kernel = kernel
@@ -67,7 +69,6 @@ class Lab:
         self._arguments: tuple[str, ...] = ()
         self._nics_prepared = False
         self._lasting_modules: set[str] = set()
-        self._unusable: dict[Topology, ZcbedError | MissingFeature] = {}
 
     def check_bootable(self) -> None:
         """Raise now what the host would otherwise raise in the first test."""

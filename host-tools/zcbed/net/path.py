@@ -5,6 +5,7 @@ import errno
 import itertools
 import select
 import socket
+import time
 from collections.abc import Iterator
 
 from zcbed.errors import MissingFeature, ZcbedError
@@ -12,7 +13,9 @@ from zcbed.guest.guest import Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import GuestError
 from zcbed.guest.sockets import Socket, inet_address
+from zcbed.machine.chips import E1000, E1000E, VIRTIO_NET
 from zcbed.machine.fabric import Nic
+from zcbed.machine.registers import Registers
 from zcbed.net import addresses
 from zcbed.net import nic as nics
 from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, SENDER, Station
@@ -43,6 +46,7 @@ _IPV6_SYSCTLS = {
 # A slow host must not cause a retransmission, nor a delayed ACK a wait.
 _ROUTE_OPTIONS = "rto_min 100s quickack 1 initcwnd 1000 initrwnd 1000"
 _NEIGHBOURS = (PEER, addresses.SCRIPTED_PEER, addresses.HASTY_PEER)
+_WATCHDOG_SECONDS = 5
 _PROBE_PORT = 9000
 _PROBE = b"zcbed probe"
 _PROBE_LOST = "a plain datagram did not reach the peer"
@@ -86,7 +90,11 @@ class NetworkPath:
     @property
     def least_shared(self) -> int:
         """The smallest payload that is always zerocopy: e1000 copies a frame to pad it to 60."""
-        return 18 if self.nic and self.guest.fabric.driver_feature == "E1000" else 1
+        return 18 if self.nic and self.nic.model.chip == E1000 else 1
+
+    def in_order(self, ids: list[int]) -> list[int]:
+        """The ids as they came, or sorted if the NIC's driver does not free packets in order."""
+        return ids if self.nic is None or self.nic.model.chip.frees_in_order else sorted(ids)
 
     def new_port(self) -> int:
         return next(self._ports)
@@ -106,9 +114,10 @@ class NetworkPath:
 
     @contextlib.contextmanager
     def device_stalled(self) -> Iterator[None]:
-        """Stop the NIC from taking buffers off its ring, once it has copied one more frame."""
+        """Stop the NIC from taking buffers off its ring, though it may copy one more frame."""
         self.guest.agent.sync()
-        self.guest.fabric.stall(self._own_nic(), True)
+        self._stall(True)
+        start = time.monotonic()
         self.guest.timeline.append("stall the device")
         self._device_is_held = True
         try:
@@ -116,6 +125,8 @@ class NetworkPath:
             self.guest.agent.sync()
         finally:
             self._resume_device()
+            if time.monotonic() - start > _WATCHDOG_SECONDS:
+                self._check_watchdog()
         # The tap wakes nobody when its limit rises. Any event makes QEMU look again.
         self.guest.agent.sync()
 
@@ -142,11 +153,16 @@ class NetworkPath:
                 raise ZcbedError(f"QEMU did not add the NIC again: {refusal}")
             guest.patience.until(lambda: guest.exists(bound), "the new NIC is not found")
 
+    def set_link(self, up: bool) -> None:
+        """Plug or pull the NIC's cable."""
+        self.guest.qemu.command("set_link", name=self._own_nic().name, up=up)
+        self._announce_link()
+
     def unbind_nic(self) -> None:
         nics.unbind(self.guest, self._own_nic())
 
     def resize_ring(self, size: int) -> None:
-        nics.resize_ring(self.guest, self.nic_device, size)
+        nics.resize_ring(self.guest, self._own_nic(), self.nic_device, size)
 
     @contextlib.contextmanager
     def firewall(self, *rules: str, family: str = "inet") -> Iterator[None]:
@@ -164,6 +180,7 @@ class NetworkPath:
         """Return once whatever the packets so far set off has happened, held ones aside."""
         if self._device_is_held:
             self.guest.agent.sync()
+            self._registers().interrupt()
             self.guest.qemu.command("query-status")
             self.guest.agent.sync()
             return
@@ -171,6 +188,12 @@ class NetworkPath:
         for _ in self.guest.on_each_cpu():
             if not self._probe("ipv4", self.guest.patience.allowance(_PROBE_LOST)):
                 raise self.guest.patience.expired(_PROBE_LOST)
+        if self.nic and self.nic.model.chip != VIRTIO_NET:
+            # Their interrupts are moderated, so the peer's can come first.
+            self.guest.patience.until(
+                lambda: not any(self._of_each_queue("byte_queue_limits/inflight")),
+                "the driver does not free what the NIC has sent",
+            )
 
     def nudge(self) -> None:
         """Without napi_tx, virtio-net frees what it has sent only when it next sends."""
@@ -204,10 +227,43 @@ class NetworkPath:
             raise ZcbedError(f"the topology {self.topology.name} has no NIC")
         return self.nic
 
+    def _of_each_queue(self, name: str) -> list[int]:
+        """Read a counter of the NIC's transmit queues, if they exist and have it."""
+        files = (f"{self.nic_device.sysfs}/queues/tx-{n}/{name}" for n in itertools.count())
+        return [int(self.guest.read(f)) for f in itertools.takewhile(self.guest.exists, files)]
+
+    def _stall(self, stalled: bool) -> None:
+        nic, settings = self._own_nic(), self.topology.file.nic
+        assert settings
+        # By the topology's chip: its tests are not written for one that stands in for it.
+        chip = settings.hardware.chip
+        if chip == VIRTIO_NET:
+            self.guest.fabric.stall(nic, stalled)
+        elif not chip.transmit_interrupt:
+            raise MissingFeature(f"{chip.name} cannot be made to hold its ring")
+        elif stalled:
+            self._registers().stop_transmitter()
+        else:
+            self._registers().resume_transmitter()
+
+    def _registers(self) -> Registers:
+        guest = self.guest
+        return Registers(guest.qemu, guest.fabric.qtest, self._own_nic(), guest.kernel.arch)
+
+    def _announce_link(self) -> None:
+        if self.nic and self.nic.model.chip == E1000E:
+            self._registers().announce_link()
+
+    def _check_watchdog(self) -> None:
+        """An Intel driver rightly resets a NIC that is silent for long, and drops what it held."""
+        if self._own_nic().model.chip != VIRTIO_NET and any(self._of_each_queue("tx_timeout")):
+            self.spoiled = True
+            raise ZcbedError("the hold outlasted the driver's watchdog; is the host overloaded?")
+
     def _resume_device(self) -> None:
         if self.nic and self._device_is_held:
             self._device_is_held = False
-            self.guest.fabric.stall(self.nic, False)
+            self._stall(False)
             self.guest.timeline.append("resume the device")
 
     def _build(self) -> None:
@@ -226,7 +282,7 @@ class NetworkPath:
         self.sender_station, self.peer_station = (LOCALHOST,) * 2 if loopback else (SENDER, PEER)
 
         if file.nic:
-            self.nic = guest.fabric.sender(file.nic.model)
+            self.nic = guest.fabric.sender(file.nic.hardware)
             for nic, napi_tx in ((self.nic, file.nic.napi_tx), (guest.fabric.peer, None)):
                 nics.bind(guest, nic, napi_tx)
                 self._teardown.callback(nics.unbind, guest, nic)
@@ -247,7 +303,7 @@ class NetworkPath:
         if not loopback:
             self.peer.configure([*file.peer.setup, *self._station(file.peer, PEER, SENDER)])
         if file.nic:
-            nics.apply_settings(guest, self.nic_device, file.nic)
+            nics.apply_settings(guest, self._own_nic(), self.nic_device, file.nic)
         self._verify()
 
     def _add_namespace(self, name: str) -> Namespace:
@@ -284,13 +340,18 @@ class NetworkPath:
         if self.wire:
             self.wire.clear()
         for family, backwards in itertools.product(self.families, (False, True)):
-            if not self.guest.patience.reached(lambda: self._probe(family, 0.02, backwards)):  # noqa: B023
+            if not self.guest.patience.reached(lambda: self._crosses(family, backwards)):  # noqa: B023
                 raise ZcbedError(f"plain {family} datagrams do not cross {self.topology.source}")
         if self.wire:
             in_clear = any(_PROBE in frame.data for frame in self.wire.frames())
             if in_clear == self.topology.file.encrypted:
                 how = "in clear" if in_clear else "encrypted, or not at all"
                 raise ZcbedError(f"datagrams cross the NIC of {self.topology.source} {how}")
+
+    def _crosses(self, family: Family, backwards: bool) -> bool:
+        if not (arrived := self._probe(family, 0.02, backwards)):
+            self._announce_link()
+        return arrived
 
     def _probe(self, family: Family, seconds: float, backwards: bool = False) -> bool:
         source, target = self._probes[family][:: -1 if backwards else 1]

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
 from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.model import Kernel
+from zcbed.machine.chips import CHIPS, VIRTIO_NET
 from zcbed.machine.fabric import NicModel
 from zcbed.resources import data_path
 from zcbed.schema import (
@@ -44,6 +45,13 @@ def _command_line(line: str) -> str:
     if len(line.split()) < 2:
         raise ValueError(f"'{line}' is not a command with arguments")
     return " ".join(line.split())
+
+
+def _chip_name(typed: str) -> str:
+    for chip in CHIPS.values():
+        if typed.replace("_", "-") in (chip.name, chip.qemu_device):
+            return chip.name
+    raise ValueError(f"unknown NIC model {typed!r}; choose from {', '.join(CHIPS)}")
 
 
 _Word = Annotated[str, StringConstraints(pattern=r"^[\w.-]+$")]
@@ -100,20 +108,29 @@ class Offloads(Table):
 
 
 class NicSettings(Table):
+    model: Annotated[str, AnyCase, AfterValidator(_chip_name)] = VIRTIO_NET.name
     namespace: Annotated[Literal["sender", "router"], AnyCase] = "sender"
     options: dict[_Word, bool | int | _Word] = Field(default_factory=dict)
     queues: int = Field(default=1, ge=1, le=8)
-    tx_ring: int | None = Field(default=None, ge=32, le=1024)
+    tx_ring: int | None = Field(default=None, ge=32, le=4096)
     napi_tx: bool | None = None
     offloads: Offloads = Offloads()
 
+    @model_validator(mode="after")
+    def _check_model_has_it(self) -> Self:
+        if self.napi_tx is not None and self.model != VIRTIO_NET.name:
+            raise ValueError(f"`napi_tx` is a parameter of virtio-net, not of {self.model}")
+        if self.queues > 1 and not CHIPS[self.model].multiqueue:
+            raise ValueError(f"{self.model} has only one queue")
+        return self
+
     @property
-    def model(self) -> NicModel:
+    def hardware(self) -> NicModel:
         options = (
             (name.lower(), ("off", "on")[value] if isinstance(value, bool) else str(value).lower())
             for name, value in self.options.items()
         )
-        return NicModel(tuple(sorted(options)), self.queues)
+        return NicModel(tuple(sorted(options)), self.queues, CHIPS[self.model])
 
 
 class Host(Table):
@@ -175,16 +192,22 @@ class Topology:
 
 
 def shipped_names() -> list[str]:
+    """Those of a run that names none. The ones in nics/ take seconds to set up."""
     return sorted(path.stem for path in data_path("topologies").glob("*.toml"))
 
 
+def shipped_files() -> dict[str, Path]:
+    """Every topology that has a name."""
+    return {path.stem: path for path in sorted(data_path("topologies").rglob("*.toml"))}
+
+
 def load_topology(name_or_file: str) -> Topology:
-    name = name_or_file.strip().lower()
-    if name in shipped_names():
-        return Topology(name, name, load_toml(data_path(f"topologies/{name}.toml"), TopologyFile))
+    name, shipped = name_or_file.strip().lower(), shipped_files()
+    if name in shipped:
+        return Topology(name, name, load_toml(shipped[name], TopologyFile))
     path = Path(os.path.expanduser(name_or_file))
     if "/" not in name and not name.endswith(".toml") and not os.path.isfile(path):
-        raise unknown_name("topology", name_or_file, shipped_names())
+        raise unknown_name("topology", name_or_file, shipped)
     # The name becomes part of test ids.
     name = re.sub(r"[^\w.+-]+", "_", path.stem, flags=re.ASCII)
     return Topology(name, str(path.absolute()), load_toml(path, TopologyFile))

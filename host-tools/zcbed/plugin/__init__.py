@@ -16,7 +16,7 @@ _MARKERS = (
     "on(*topologies, protocol, family): the cells in which a test runs; see zcbed.testing.on",
     "boot(*arguments): run in a guest with these extra kernel arguments",
     "series(name): a test of this experimental patch series, run only where that is asked for",
-    "slow: run only with --slow",
+    "slow(unless_named=False): run only with --slow, or also if --topology is given",
 )
 
 

@@ -104,7 +104,9 @@ class Selection:
             return False
         if not uses_testbed(item):
             return True
-        if item.get_closest_marker("slow") and not (options.slow or raced):
+        slow = item.get_closest_marker("slow")
+        named = slow and slow.kwargs.get("unless_named") and options.topologies
+        if slow and not (options.slow or raced or named):
             return False
         if not _is_meant_for(item, options.kernel):
             return False
