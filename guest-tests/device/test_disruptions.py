@@ -7,6 +7,8 @@ import pytest
 
 from zcbed.testing import ids, on
 
+INTEL = ("e1000", "e1000e", "igb")
+
 
 def link_down_in_the_guest(path):
     path.sender.configure(["ip link set eth0 down"])
@@ -16,12 +18,19 @@ def link_down_in_the_guest(path):
 
 def link_down_from_qmp(path):
     carrier = f"{path.nic_device.sysfs}/carrier"
-    path.guest.qemu.command("set_link", name=path.nic.name, up=False)
+    path.set_link(False)
     try:
         path.guest.patience.until(lambda: int(path.guest.read(carrier)) == 0, "the link stays up")
         yield
     finally:
-        path.guest.qemu.command("set_link", name=path.nic.name, up=True)
+        path.set_link(True)
+
+
+def link_flapped(path):
+    # QEMU stops serving a packed ring that is kicked while the link is down.
+    for _ in link_down_from_qmp(path):
+        pass
+    yield
 
 
 def ring_resized(path):
@@ -56,10 +65,25 @@ def channels_changed(path):
     yield
 
 
+def queue_retired_and_driver_unbound(path):
+    path.sender.run("ethtool", "-L", "eth0", "combined", "1")
+    yield from driver_unbound(path)
+
+
 def paused(path):
     path.guest.qemu.command("stop")
     path.guest.qemu.command("cont")
     yield
+
+
+def use_the_second_queue(path):
+    """Or a random hash would choose one for each flow."""
+    first, second = (f"{path.nic_device.sysfs}/queues/tx-{n}/xps_cpus" for n in (0, 1))
+    path.guest.require("XPS")
+    path.spoiled = True
+    cpus = int(path.guest.read(first), 16) | int(path.guest.read(second), 16)
+    path.guest.write(second, f"{cpus:x}")
+    path.guest.write(first, "0")
 
 
 def disrupt(trial, disruption):
@@ -89,10 +113,24 @@ def check_loss_completes(trial, disruption):
     assert sorted(ids(udp.completions())) == list(range(8))
 
 
-@on("virtio")
+def check_nothing_is_lost(trial, disruption):
+    for flow in disrupt(trial, disruption):
+        assert sorted(ids(flow.completions())) == list(range(flow.ledger.next_id))
+        # A pause makes QEMU drop the one plain frame that it had already taken.
+        assert flow.received_so_far().lstrip(b".") == b"".join(flow.sent).lstrip(b".")
+
+
+@on("virtio", *INTEL)
 @pytest.mark.parametrize("disruption", [link_down_in_the_guest, link_down_from_qmp])
 def test_link_loss_completes_every_send(trial, path, disruption):
     """Whether its packet leaves or is dropped, each send completes once."""
+    check_loss_completes(trial, disruption)
+
+
+def check_teardown_completes(trial, disruption):
+    if disruption is ring_resized:
+        # A kernel that cannot do it is skipped now, and not with buffers stuck in its ring.
+        trial.path.resize_ring(trial.path.nic_device.tx_ring_size())
     check_loss_completes(trial, disruption)
 
 
@@ -100,10 +138,7 @@ def test_link_loss_completes_every_send(trial, path, disruption):
 @pytest.mark.parametrize("disruption", [ring_resized, driver_unbound, hot_unplugged])
 def test_ring_teardown_completes_every_send(trial, path, disruption):
     """Buffers that the device never returns are freed with the ring, and complete once."""
-    if disruption is ring_resized:
-        # A kernel that cannot do it is skipped now, and not with buffers stuck in its ring.
-        path.resize_ring(path.nic_device.tx_ring_size())
-    check_loss_completes(trial, disruption)
+    check_teardown_completes(trial, disruption)
 
 
 @on("virtio-no-napi-tx", protocol="udp", family="ipv4")
@@ -119,22 +154,42 @@ def test_ring_teardown_frees_an_orphaned_packet(own_path, flow, check):
 
 
 @on("virtio-multiqueue")
-def test_channel_change_completes_every_send(trial, path):
-    """Sends on a queue that is taken out of use and back complete once."""
-    check_loss_completes(trial, channels_changed)
+@pytest.mark.parametrize("disruption", [channels_changed, queue_retired_and_driver_unbound])
+def test_channel_change_completes_every_send(trial, path, disruption):
+    """Sends on a queue that is taken out of use complete once, whether or not it comes back."""
+    use_the_second_queue(path)
+    check_loss_completes(trial, disruption)
 
 
-@on("virtio")
+@on("virtio", *INTEL)
 @pytest.mark.parametrize("disruption", [offloads_switched_off, paused])
 def test_harmless_disruption_loses_nothing(trial, path, disruption):
     """An offload change or a pause loses neither data nor notifications."""
-    for flow in disrupt(trial, disruption):
-        assert sorted(ids(flow.completions())) == list(range(flow.ledger.next_id))
-        # A pause makes QEMU drop the one plain frame that it had already taken.
-        assert flow.received_so_far().lstrip(b".") == b"".join(flow.sent).lstrip(b".")
+    check_nothing_is_lost(trial, disruption)
 
 
-@on("virtio", family="ipv4")
+@pytest.mark.slow
+@on("virtio-packed", "virtio-multiqueue", "virtio-plain-ring")
+@pytest.mark.parametrize(
+    "disruption", [offloads_switched_off, link_down_in_the_guest, link_flapped]
+)
+def test_other_rings_bear_the_same_disruptions(trial, path, disruption):
+    """Neither the layout of virtio-net's rings nor their number changes any of that."""
+    harmless = disruption is offloads_switched_off
+    (check_nothing_is_lost if harmless else check_loss_completes)(trial, disruption)
+
+
+@pytest.mark.slow
+@on("virtio-multiqueue", "virtio-plain-ring")
+@pytest.mark.parametrize("disruption", [ring_resized, driver_unbound, hot_unplugged])
+def test_teardown_frees_other_rings(trial, path, disruption):
+    """A second queue is emptied too, and so is a ring whose packets are chains of descriptors."""
+    if path.topology.name == "virtio-multiqueue":
+        use_the_second_queue(path)
+    check_teardown_completes(trial, disruption)
+
+
+@on("virtio", *INTEL, family="ipv4")
 @pytest.mark.parametrize("offload", ["sg", "tx"])
 def test_flag_follows_an_offload_change(flow, offload):
     """On one socket, sends are copied while an offload is off, and zerocopy again afterwards."""

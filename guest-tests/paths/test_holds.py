@@ -4,7 +4,7 @@ import select
 
 import pytest
 
-from zcbed.testing import Completion, Struct, ids
+from zcbed.testing import Completion, Struct, ids, on
 
 
 def test_completion_waits_for_the_packet_and_wakes_poll(flow):
@@ -24,9 +24,7 @@ def test_completion_waits_for_the_packet_and_wakes_poll(flow):
     assert flow.completions() == [Completion(0, 0, flow.expected().copied)]
 
 
-@pytest.mark.parametrize("segments", ["one", "many"])
-def test_write_during_a_hold(flow, check, segments):
-    """A write after send reaches the peer where pages are shared, and nowhere else."""
+def check_write_during_a_hold(flow, check, segments):
     # TCP small queues would keep a third segment back until the release.
     expected, buffer = flow.expected(segments), flow.shaped_buffer(segments, count=2)
     if expected.result == "refused":
@@ -46,6 +44,19 @@ def test_write_during_a_hold(flow, check, segments):
     if flow.path.readable_on_wire:
         assert flow.on_wire() == old[:head] + new[head:]
     assert flow.completions() == [Completion(0, 0, expected.copied)], expected.reason
+
+
+@pytest.mark.parametrize("segments", ["one", "many"])
+def test_write_during_a_hold(flow, check, segments):
+    """A write after send reaches the peer where pages are shared, and nowhere else."""
+    check_write_during_a_hold(flow, check, segments)
+
+
+@on("rtl8139")
+@pytest.mark.parametrize("segments", ["one", "many"])
+def test_only_the_checksummed_ip_version_is_zerocopy(flow, check, segments):
+    """A device that checksums IPv4 alone gets the pages of IPv4 sends, and copies of the others."""
+    check_write_during_a_hold(flow, check, segments)
 
 
 def test_write_after_the_completion_never_leaves(flow):
