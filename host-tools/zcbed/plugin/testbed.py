@@ -21,7 +21,7 @@ from zcbed.report.known_faults import KnownFaults
 from zcbed.zerocopy.trial import Trial
 
 if TYPE_CHECKING:
-    pass
+    from zcbed.race.hold import CpuHold  # noqa: F401
 
 CELL_FIXTURE, TESTBED_FIXTURE = "_zcbed_cell", "_zcbed_testbed"
 
