@@ -21,7 +21,8 @@ from zcbed.net import nic as nics
 from zcbed.net.addresses import ADDRESS_FAMILIES, LOCALHOST, PEER, SENDER, Station
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate, Hold, Lane
-from zcbed.net.relay import accepting_queue, relayed_taps
+from zcbed.net.openvswitch import Switch
+from zcbed.net.relay import accepting_queue, relayed_taps, switched_device
 from zcbed.net.topology import FAMILIES, Family, Host, Topology
 from zcbed.net.wire import Wire
 
@@ -62,6 +63,7 @@ class NetworkPath:
         self.nic: Nic | None = None
         self.router: Namespace | None = None
         self.tap_files: list[int] = []
+        self.switch: Switch | None = None
         self.spoiled = False
         """Set by a test that changed the path for good. The next test gets a new one."""
         self._gates: dict[tuple[str | None, str], Gate] = {}
@@ -295,6 +297,8 @@ class NetworkPath:
             )
         elif file.relay == "nfqueue":
             self._teardown.enter_context(accepting_queue(guest, self.sender))
+        elif file.relay == "openvswitch":
+            self.switch = self._teardown.enter_context(switched_device(guest, self.device))
 
         own = [] if loopback else self._station(file.sender, SENDER, *_NEIGHBOURS)
         self.sender.configure(["ip link set lo up mtu 1500", *file.sender.setup, *own])

@@ -1,4 +1,4 @@
-"""User space as a part of a path, played by the agent's loops in vm/agent/relay.c."""
+"""User space as a part of a path: the agent's loops in vm/agent/relay.c, or a switch's daemon."""
 
 import contextlib
 import os
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from zcbed.guest.guest import Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.sockets import Descriptor
+from zcbed.net.device import Device
 from zcbed.net.nfqueue import NetfilterQueue
+from zcbed.net.openvswitch import Switch
 
 _TUNSETIFF, _TUNSETOFFLOAD = 0x400454CA, 0x400454D0
 _TAP_WITH_VIRTIO_HEADER, _CHECKSUM_AND_TSO = 0x5002, 0x7
@@ -46,6 +48,14 @@ def accepting_queue(guest: Guest, namespace: Namespace) -> Iterator[None]:
         _looping(guest, "accept_queued", int(queue.socket.fd)),
     ):
         yield
+
+
+@contextlib.contextmanager
+def switched_device(guest: Guest, device: Device) -> Iterator[Switch]:
+    """Make `device`, as the own port of a switch that forwards to and from `eth0`."""
+    with Switch(guest, device, "eth0") as switch:
+        switch.act("output")
+        yield switch
 
 
 @contextlib.contextmanager

@@ -149,7 +149,7 @@ class TopologyFile(Table):
     needs: _Options = ()
     loads: _Options = ()
     encrypted: bool = False
-    relay: Annotated[Literal["tun", "nfqueue"] | None, AnyCase] = None
+    relay: Annotated[Literal["tun", "nfqueue", "openvswitch"] | None, AnyCase] = None
     nic: NicSettings | None = None
     sender: Host = Host()
     router: Router | None = None

@@ -6,6 +6,7 @@ forwards.
 """
 
 import errno
+import functools
 import itertools
 import weakref
 from typing import Literal
@@ -15,14 +16,17 @@ from zcbed.guest.guest import Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.net.device import Device
 from zcbed.net.hold import Gate
+from zcbed.net.openvswitch import Switch
 from zcbed.vhost import links
 from zcbed.vhost.backends import Backend, TapMode, open_macvtap, open_tap
 from zcbed.vhost.routes import (
+    BEHIND_SWITCH,
     BEYOND,
     LOCAL,
     LOCAL_ADDRESSES,
     SECOND_SINK,
     SINK,
+    SWITCH,
     TAP_MTU,
     WIRE,
     Route,
@@ -76,6 +80,12 @@ class Network:
     def device(self, name: str) -> Device:
         return Device(self.namespace, name)
 
+    @functools.cached_property
+    def switch(self) -> Switch:
+        """Open vSwitch between the bridge and the wire."""
+        self.build(BEHIND_SWITCH)
+        return Switch(self._guest, self.device(SWITCH.name), BEHIND_SWITCH.name)
+
     def new_backend(
         self, header_size: int = 12, mode: TapMode = TapMode.PLAIN, lower: Device | None = None
     ) -> Backend:
@@ -100,6 +110,8 @@ class Network:
         if route in self._built:
             return
         self._guest.require(*route.features)
+        if route is SWITCH:
+            _ = self.switch  # It makes the port's device.
         self._configure(_commands(route))
         if route.port:
             self._await_forwarding(self.device(route.name))

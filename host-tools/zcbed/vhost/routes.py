@@ -103,3 +103,23 @@ VXLAN = Route(
 NO_SG = _vlan("no-sg", 2, "sg")
 NO_CHECKSUM = _vlan("no-checksum", 3, "tx", intact=False)
 NO_TSO = _vlan("no-tso", 4, "tso", intact=False)
+SWITCH = Route(
+    "switch",
+    (f"ip link set switch mtu {TAP_MTU}",),
+    intact_on_wire=True,
+)
+"""The own port of `Network.switch`."""
+BEHIND_SWITCH = Route(
+    "switched", ("ip link add switched link wire up type vlan id 5",), ("VLAN_8021Q",), port=False
+)
+QUEUE = Route(
+    "queued",
+    (
+        *_vlan("queued", 6).setup,
+        "nft 'table bridge queued { chain out { type filter hook postrouting priority 0; "
+        "oifname queued queue; }; }'",
+    ),
+    ("VLAN_8021Q", "NF_TABLES", "NF_TABLES_BRIDGE", "NFT_QUEUE"),
+    intact_on_wire=True,
+)
+"""The bridge gives these frames to netfilter's queue 0."""
