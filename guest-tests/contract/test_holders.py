@@ -211,3 +211,19 @@ def test_gro_merges_no_shared_pages(flow, mix):
     flow.wait_until_idle()
     assert flow.completions() == [Completion(0, mix.count("z") - 1, copied=True)]
     assert flow.received() == b"".join(flow.sent)
+
+
+@pytest.mark.slow
+@on("veth-gro", protocol="udp")
+@pytest.mark.parametrize("mix", ["zzz", "pzz"])
+def test_unread_gro_list_delays_no_completion(flow, trial, check, mix):
+    """Datagrams that GRO has chained complete although their local receiver has not read them."""
+    device = Device(flow.path.peer, "eth0")
+    device.set_offloads(**{"rx-gro-list": True})
+    trial.defer(lambda: device.set_offloads(**{"rx-gro-list": False}))
+    with flow.path.held():
+        flow.send_each([1000] * 3, [MSG_ZEROCOPY if kind == "z" else PLAIN for kind in mix])
+    unread, all_ids = ids(flow.completed_so_far()), list(range(mix.count("z")))
+    check.equal(unread, all_ids, "the unread datagrams held their notifications")
+    assert flow.received() == b"".join(flow.sent)
+    assert sorted(unread + ids(flow.completions())) == all_ids

@@ -2,8 +2,11 @@
 
 import functools
 
-from zcbed.testing import Tap, ids, on
-from zcbed.testing.interfaces import sendfile, vmsplice
+import pytest
+
+from zcbed.testing import Device, Tap, ids, on
+from zcbed.testing.interfaces import SHARING_WAYS, sendfile, share, vmsplice
+from zcbed.testing.vhost import links
 
 SPLICE_F_GIFT = 0x8
 SPLICES = (sendfile, vmsplice, functools.partial(vmsplice, flags=SPLICE_F_GIFT))
@@ -58,3 +61,29 @@ def test_software_checksum_copies_spliced_pages(flow):
     with flow.device_held():
         sendfile(flow, 1000).rewrite()
     assert flow.received() == b"".join(flow.sent)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1000, 9000], ids=["one", "many"])
+def test_every_path_only_reads_spliced_pages(flow, size):
+    """Spliced pages arrive intact and stay as they were, in one frame or in several."""
+    sent = b"".join(splice(flow, size).data for splice in SPLICES)
+    received = flow.received()
+    if flow.protocol == "udp":
+        # A splice may make several datagrams, and ESP's GRO lets a whole one pass fragmented ones.
+        received = b"".join(sorted(flow.arrived, key=sent.find))
+    assert received == sent
+
+
+@pytest.mark.slow
+@on("veth", protocol="tcp", family="ipv4")
+@pytest.mark.parametrize("generic", [False, True], ids=["native", "generic"])
+def test_xdp_writes_into_a_copy(flow, trial, generic):
+    """What an XDP program stores reaches the peer, and not the sender's pages."""
+    flow.guest.require("BPF_SYSCALL")
+    device = Device(flow.path.peer, "eth0")
+    links.attach_xdp(device, links.XDP_PASS, generic=generic, store=(500, b"EDIT"))
+    trial.defer(functools.partial(links.detach_xdp, device, generic=generic))
+    for way in SHARING_WAYS:
+        share(way, flow, b"a" * 1000)
+        assert flow.received().replace(b"EDIT", b"") == b"a" * 996, way

@@ -2,7 +2,7 @@
 
 from zcbed.interfaces.congestion import congested, corked
 from zcbed.interfaces.rds import RdsFlow
-from zcbed.interfaces.splice import sendfile, vmsplice
+from zcbed.interfaces.splice import SHARING_WAYS, sendfile, share, vmsplice
 from zcbed.interfaces.tx_ring import TxRing
 from zcbed.interfaces.uring import OPERATIONS, Ring
 from zcbed.interfaces.vsock import VsockFlow
@@ -10,6 +10,7 @@ from zcbed.zerocopy.memlock import pages_charged_for
 
 __all__ = [
     "OPERATIONS",
+    "SHARING_WAYS",
     "RdsFlow",
     "Ring",
     "TxRing",
@@ -18,5 +19,6 @@ __all__ = [
     "corked",
     "pages_charged_for",
     "sendfile",
+    "share",
     "vmsplice",
 ]

@@ -37,6 +37,8 @@ class Mapping:
     poisoned: bool = False
     mapped: bool = True
     writable: bool = True
+    spliced: bool = False
+    """No completion ends such a loan, so it is compared before each write and after the test."""
 
     @property
     def accessible(self) -> bool:
@@ -68,6 +70,8 @@ class Buffer:
     def write(self, data: bytes, offset: int = 0) -> None:
         if not 0 <= offset <= self._size - len(data):
             raise ValueError("the write does not fit into the buffer")
+        if self.mapping.spliced and not self.mapping.poisoned:
+            self.check_untouched()
         start = self._start + offset
         self.mapping.content[start : start + len(data)] = data
         self._memory.note_written(data)
@@ -101,7 +105,7 @@ class Buffer:
 
     def check_untouched(self) -> None:
         """Have the audit compare the buffer, as it is now, with what the test wrote."""
-        if self.mapping.accessible and self._size <= _COMPARED_SIZE:
+        if self.mapping.accessible and (self.mapping.spliced or self._size <= _COMPARED_SIZE):
             content = self.mapping.process.queue_peek(self.address, self._size)
             self._memory.snapshots.append((content, self.data))
 
@@ -184,6 +188,9 @@ class Memory:
         mappings = [m for m in self._mappings if m.mapped and m.process is agent]
         self._mappings = []
         region = self._region, self._next_address - self._region
+        for mapping in mappings:
+            if check and mapping.spliced and not mapping.poisoned:
+                Buffer(mapping, 0, len(mapping.content), self).check_untouched()
         if check and any(content() != written for content, written in self.snapshots):
             check.breach("the kernel wrote into a buffer that it was only to send")
         if mappings and check and self.guest.has("PROC_PAGE_MONITOR"):
