@@ -14,10 +14,11 @@ from zcbed.tools import find_tool, run_tool
 GUEST_TOOLS = ("ip", "tc", "bridge", "ethtool", "tcpdump", "nft")
 _PACKAGES = ("busybox-static", "iproute2", "ethtool", "tcpdump", "nftables")
 _SUITE = "bookworm"
-# What each level of the x86-64 ABI adds to QEMU's qemu64.
+# What each level of the x86-64 ABI adds to QEMU's qemu64. With XSAVE but no XSAVEOPT, a guest of
+# QEMU 7.2 hangs in its boot.
 _LEVELS = {
     2: ("ssse3", "sse4.1", "sse4.2", "popcnt"),
-    3: ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"),
+    3: ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave", "xsaveopt"),
 }
 
 
