@@ -1,4 +1,4 @@
-"""The ledgers of io_uring and RDS accept every legal history, and refuse each illegal step."""
+"""The ledgers of io_uring, RDS and AF_XDP accept every legal history, and no illegal step."""
 
 import struct
 
@@ -12,15 +12,19 @@ from zcbed.guest.sockets import ControlMessage
 from zcbed.interfaces.rds import MAX_COOKIES, SOL_RDS, ZCOPY_COMPLETION, CookieLedger
 from zcbed.interfaces.uring_ledger import F_MORE, F_NOTIF, USAGE_COPIED, UringLedger
 from zcbed.interfaces.uring_queues import Cqe
+from zcbed.interfaces.xdp_ledger import CHUNK_SIZE, XdpDescriptor, XdpLedger
 from zcbed.zerocopy.memory import Buffer, Mapping
 
 SIZE = 100
 SENT, FAILED, REFUSED, NOTIFIED = (SIZE, F_MORE), (-22, F_MORE), (-22, 0), (0, F_NOTIF)
 
 
+def unmapped_buffer():
+    return Buffer(Mapping(None, 0, bytearray(SIZE), mapped=False), 0, SIZE, None)
+
+
 def issue(ledger):
-    mapping = Mapping(None, 0, bytearray(SIZE), mapped=False)
-    return ledger.issue("send", [Buffer(mapping, 0, SIZE, None)])
+    return ledger.issue("send", [unmapped_buffer()])
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
@@ -91,3 +95,35 @@ def test_a_stray_cookie_loses_none_of_its_batch():
     ledger.pending = {5: [], 6: []}
     ledger.read(completion(4, 5, 8, 9, 6))
     assert (ledger.owed(), len(check.failures)) == ([], 2)
+
+
+def post(ledger, *addresses, refused=False):
+    ledger.issue(
+        [XdpDescriptor(at, SIZE, 0, unmapped_buffer()) for at in addresses], refused=refused
+    )
+
+
+@pytest.mark.parametrize(
+    ("address", "complaint", "owed"),
+    [
+        (0, "twice", [CHUNK_SIZE + 1]),
+        (2 * CHUNK_SIZE, "never posted", [CHUNK_SIZE + 1]),
+        (CHUNK_SIZE, "0x801 is completed as 0x800", []),
+    ],
+)
+def test_an_illegal_xdp_completion_is_refused(address, complaint, owed):
+    post(ledger := XdpLedger(returns_refused=False), 0, CHUNK_SIZE + 1)
+    ledger.read(0)
+    with pytest.raises(KernelFailure, match=complaint):
+        ledger.read(address)
+    assert ledger.owed() == owed
+
+
+def test_a_kernel_that_returns_one_refused_descriptor_owes_them_all():
+    post(ledger := XdpLedger(returns_refused=False), 0, CHUNK_SIZE, refused=True)
+    ledger.check_refused()
+    ledger.read(CHUNK_SIZE)
+    with pytest.raises(KernelFailure, match="1 refused descriptors"):
+        ledger.check_refused()
+    ledger.read(0)
+    ledger.check_refused()

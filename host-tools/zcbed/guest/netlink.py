@@ -16,6 +16,7 @@ from zcbed.guest.sockets import Socket
 Attributes = Mapping[int, bytes]
 ACK, ECHO, REPLACE, CREATE = 0x4, 0x8, 0x100, 0x400
 _REQUEST, _NLMSG_ERROR = 0x1, 2
+_NETLINK_GENERIC, _CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 16, 3, 1, 2
 _HEADER = struct.Struct("IHHII")
 
 
@@ -56,3 +57,17 @@ def request(
     if error := -struct.unpack_from("i", reply, _HEADER.size)[0]:
         raise GuestError(error, os.strerror(error), f"netlink request {kind}")
     return {}
+
+
+class GenericFamily(Socket):
+    """A socket for the commands of one family of generic netlink."""
+
+    def __init__(self, namespace: Namespace, name: str) -> None:
+        super().__init__(namespace.agent, open_socket(namespace, _NETLINK_GENERIC).fd)
+        self._family = _CONTROLLER
+        reply = self.request(_GET_FAMILY, {_FAMILY_NAME: name.encode() + b"\0"})
+        self._family = int.from_bytes(reply[_FAMILY_ID], "little")
+
+    def request(self, command: int, attributes: Attributes) -> Attributes:
+        """For a command that has a reply."""
+        return request(self, self._family, struct.pack("BB2x", command, 1), attributes, 0)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from zcbed.guest.arguments import Argument
 from zcbed.guest.checks import Checks
 from zcbed.guest.process import Call
+from zcbed.interfaces.frames import ETHERTYPE, Frames
 from zcbed.net.hold import Lane
 from zcbed.zerocopy.trial import Trial
 
 _SOL_PACKET, _PACKET_VERSION, _PACKET_TX_RING, _PACKET_LOSS = 263, 10, 13, 14
 _STATUSES = {0: "available", 1: "requested", 2: "sending", 4: "wrong format"}
-_ETHERNET_HEADER = 14
 _REQUEST = struct.Struct("4I12x")
 
 
@@ -30,8 +30,7 @@ class TxRing:
     """A ring on the path's sending device, whose inner slots cross a page boundary."""
 
     SLOTS = 4
-    ETHERTYPE = 0x88B5
-    """Set aside for experiments."""
+    ETHERTYPE = ETHERTYPE
 
     def __init__(
         self, trial: Trial, version: int = 2, blocks: int = 1, lossy: bool = False
@@ -44,8 +43,7 @@ class TxRing:
         self._address = struct.pack(
             "HHi12x", socket.AF_PACKET, socket.htons(self.ETHERTYPE), path.device.index
         )
-        macs = (path.peer_station.mac + path.sender_station.mac).replace(":", "")
-        self._header = bytes.fromhex(macs) + struct.pack("!H", self.ETHERTYPE)
+        self._frames = Frames(trial)
         self.socket = path.sender.socket(socket.AF_PACKET, socket.SOCK_RAW)
         self.socket.queue_option(_SOL_PACKET, _PACKET_VERSION, version - 1)
         self.socket.queue_option(_SOL_PACKET, _PACKET_LOSS, lossy)
@@ -64,7 +62,7 @@ class TxRing:
 
     def write(self, slot: int, size: int = 1000) -> bytes:
         """Put a new payload into a slot, whatever its status, and return the whole frame."""
-        frame = self._header + self._trial.memory.generate(size)
+        frame = self._frames.generate(size)
         self._slots[slot].write(frame, self._layout.data)
         self._guest.timeline.append(f"write slot {slot}")
         return frame
@@ -108,15 +106,7 @@ class TxRing:
         self._written_off.remove(slot)
 
     def on_wire(self, count: int) -> list[bytes]:
-        """Wait for so many of the ring's frames on the wire, and return all that are there."""
-        wire = self._trial.path.wire
-        assert wire, "the path has no NIC"
-
-        def frames() -> list[bytes]:
-            return [f.data for f in wire.frames() if f.data[:_ETHERNET_HEADER] == self._header]
-
-        wire.wait(lambda: len(frames()) >= count, "a frame did not reach the wire")
-        return frames()
+        return self._frames.on_wire(count)
 
     def try_removal(self) -> str:
         """Unmap the ring and ask the socket to free it. Return "ok" or the name of the errno."""

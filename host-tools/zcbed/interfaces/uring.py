@@ -3,65 +3,44 @@
 import errno
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from typing import Any
 
-from zcbed.errors import KernelFailure, MissingFeature
+from zcbed.errors import KernelFailure
 from zcbed.guest.arguments import timespec
 from zcbed.guest.checks import Checks
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Worker
-from zcbed.guest.sockets import ControlMessage, Socket, message_header
+from zcbed.guest.sockets import ControlMessage, Socket
 from zcbed.interfaces.uring_ledger import Request, UringLedger
-from zcbed.interfaces.uring_queues import Queues, Sqe, last_opcode
+from zcbed.interfaces.uring_queues import Queues, Sqe
+from zcbed.interfaces.uring_sends import (
+    FIXED_BUF,
+    OPERATIONS,
+    REPORT_USAGE,
+    Operation,
+    require_operation,
+    require_zerocopy_sends,
+    send_sqe,
+)
 from zcbed.interfaces.vsock import VsockFlow
 from zcbed.zerocopy.memlock import acting_as, locked_pages
 from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.sender import Payload, Sender
 from zcbed.zerocopy.trial import Trial
 
-Operation = Literal["send", "sendmsg", "fixed"]
-"""SEND_ZC, SENDMSG_ZC, and SEND_ZC from a registered buffer."""
-OPERATIONS: tuple[Operation, ...] = get_args(Operation)
-
 _KEPT = "a closed ring is never freed"
-REPORT_USAGE = 0x8
-_ASYNC_CANCEL, _LINK_TIMEOUT, _SEND, SEND_ZC, SENDMSG_ZC = 14, 15, 26, 47, 48
+_ASYNC_CANCEL, _LINK_TIMEOUT, _SEND = 14, 15, 26
 
 # The kernel frees a ring some jiffies after its close, and then interrupts the owner's system
 # call. Waiting for that would double the time of a test, so a ring in good order is used again.
 _idle: weakref.WeakKeyDictionary[Guest, tuple[Queues, int, int]] = weakref.WeakKeyDictionary()
 
 
-def require_zerocopy_sends(guest: Guest) -> None:
-    guest.require("IO_URING")
-    # An older kernel may have a backport, and a newer one has no excuse.
-    if guest.kernel.version < (6, 1) and last_opcode(guest.agent) < SENDMSG_ZC:
-        raise MissingFeature("the kernel lacks io_uring SEND_ZC and SENDMSG_ZC (6.1)")
-
-
-def send_sqe(
-    queues: Queues,
-    sock: Socket,
-    buffers: Sequence[Buffer],
-    operation: Operation,
-    address: bytes | None = None,
-    control: Sequence[ControlMessage] = (),
-) -> Sqe:
-    """Of a send that reports whether it was copied."""
-    sqe = Sqe(SEND_ZC, ioprio=REPORT_USAGE, fd=int(sock.fd))
-    if operation == "sendmsg":
-        header = message_header([(b.address, len(b)) for b in buffers], address, control)
-        return sqe._replace(opcode=SENDMSG_ZC, addr=queues.place(header), len=1)
-    (buffer,) = buffers
-    sqe = sqe._replace(addr=buffer.address, len=len(buffer))
-    return sqe._replace(addr2=queues.place(address), addr_len=len(address or b""))
-
-
 class Ring:
     """A ring of the agent or of a worker, charged to a user of its own."""
 
     IO_LINK, ASYNC, CQE_SKIP_SUCCESS = 0x4, 0x10, 0x40
-    POLL_FIRST, FIXED_BUF = 0x1, 0x4
+    POLL_FIRST, FIXED_BUF = 0x1, FIXED_BUF
     DEFER_TASKRUN = 1 << 12 | 1 << 13
     """With SINGLE_ISSUER, which it needs."""
 
@@ -99,13 +78,15 @@ class Ring:
         **fields: int,
     ) -> Request:
         """Queue a send without submitting it. `fields` overrule those of the SQE."""
+        require_operation(self._guest, operation)
         buffers = self._buffers(payload)
         sock = target.socket if isinstance(target, Sender) else target
         sqe = send_sqe(self.queues, sock, buffers, operation, address, control)
+        form = sqe.ioprio & ~REPORT_USAGE
         sqe = sqe._replace(**{"msg_flags": msg_flags, **fields})
-        if operation == "fixed":
-            index = fields["buf_index"] if "buf_index" in fields else self._index_of(buffers[0])
-            sqe = sqe._replace(ioprio=sqe.ioprio | self.FIXED_BUF, buf_index=index)
+        sqe = sqe._replace(ioprio=sqe.ioprio | form)
+        if form & FIXED_BUF and "buf_index" not in fields:
+            sqe = sqe._replace(buf_index=self._index_of(buffers[0]))
         request = self.ledger.issue(operation, buffers, bool(sqe.ioprio & REPORT_USAGE))
         if isinstance(target, Sender):
             self._senders[request] = target, b"".join(buffer.data for buffer in buffers)

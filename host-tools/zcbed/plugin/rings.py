@@ -4,7 +4,8 @@ import functools
 
 import pytest
 
-from zcbed.interfaces.uring import OPERATIONS, Ring
+from zcbed.interfaces.uring import Ring
+from zcbed.interfaces.uring_sends import OPERATIONS
 from zcbed.plugin.testbed import Testbed, boot_arguments_of
 from zcbed.vhost.host import ZEROCOPY_ON, VhostHost
 from zcbed.vhost.nested import nested_guest

@@ -3,7 +3,7 @@
 import errno
 import socket
 
-from zcbed.interfaces import uring
+from zcbed.interfaces import uring, uring_sends
 from zcbed.interfaces.uring_ledger import Request, UringLedger
 from zcbed.interfaces.uring_queues import Queues, waiting_arguments
 from zcbed.race.connection import SIZE, Connection, Payload
@@ -16,11 +16,11 @@ class SharedRing:
     """An io_uring that can serve all turns of a test, charged to the same user as its sockets."""
 
     def __init__(
-        self, stage: Stage, operation: uring.Operation = "send", *, deferred: bool = False
+        self, stage: Stage, operation: uring_sends.Operation = "send", *, deferred: bool = False
     ) -> None:
         """A ring that is `deferred` may be entered only by the operation that is not held."""
         guest = stage.guest
-        uring.require_zerocopy_sends(guest)
+        uring_sends.require_zerocopy_sends(guest)
         self.stage = stage
         self.operation = operation
         self.queues = Queues(guest.agent, uring.Ring.DEFER_TASKRUN if deferred else 0)
@@ -84,9 +84,7 @@ class RacedRing(Connection):
         buffer = self.pool[payload.address - self.pool.address :][:size]
         request = self._ledger.issue(operation, [buffer], reports=True)
         self._payloads[request] = payload
-        sqe = uring.send_sqe(self._queues, self.socket, [buffer], operation)
-        if operation == "fixed":
-            sqe = sqe._replace(ioprio=sqe.ioprio | uring.Ring.FIXED_BUF)
+        sqe = uring_sends.send_sqe(self._queues, self.socket, [buffer], operation)
         flags |= socket.MSG_DONTWAIT
         self._queues.push(sqe._replace(msg_flags=flags, user_data=request.user_data))
         return Step("io_uring_enter", *self._queues.publish(), 0, 0, None, 0)
