@@ -1,8 +1,15 @@
+import dataclasses
+import os
 import shlex
 import shutil
 
 import pytest
 from commands import refusal, results, with_stand_in, zcbed
+
+from zcbed.errors import MissingFeature
+from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.resolve import resolve
+from zcbed.machine.hold_plugin import plugin_library
 
 REAL_RACE = "races/test_socket_races.py::test_racing_sends_get_an_id_each[mirror-udp-ipv4-send-failed_send]"  # fmt: skip # noqa: E501
 
@@ -43,6 +50,29 @@ def test_a_qemu_without_plugins_is_named(tmp_path):
     done = zcbed("race", "-k", "flood", env=environment)
     assert done.returncode == 2
     assert "holding a CPU needs a QEMU with TCG plugins: -plugin: invalid option" in done.stdout
+
+
+@pytest.mark.parametrize("option", ["SMP", "KALLSYMS"])
+def test_an_option_that_the_hold_needs_is_named(option):
+    kernel = resolve(KernelRequest(), print)
+    config = {name: value for name, value in kernel.config.items() if name != option}
+    with pytest.raises(MissingFeature, match=f"the kernel lacks CONFIG_{option}"):
+        plugin_library(dataclasses.replace(kernel, config=config))
+
+
+@pytest.mark.slow
+def test_a_kernel_that_starts_one_cpu_has_no_verdict():
+    done = zcbed("race", "--append=nosmp", REAL_RACE)
+    assert done.returncode == 2 and "brought up only one of two CPUs" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_host_with_one_cpu_is_named_and_finds_the_race():
+    def keep_one_cpu():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+    done = zcbed("race", "--strict", REAL_RACE, preexec_fn=keep_one_cpu)
+    assert done.returncode == 1 and "the host has one CPU" in done.stdout
 
 
 @pytest.mark.parametrize("point", ["", "send", "send:f+12:1", "send:f+0x1:0"])
