@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := host-tools/install-packages
 SERIES := 5.10 6.1 6.12 latest
 
-.PHONY: run test test-full lint bench mutation docs venv for-run for-build for-test for-bench
+.PHONY: run test test-full lint bench mutation mutants docs venv for-run for-build for-test for-bench
 .NOTPARALLEL:
 
 run: for-run
@@ -41,6 +41,9 @@ bench: for-bench
 
 mutation: for-build
 	$(BIN)/python benchmarks/mutation.py $(ARGS)
+
+mutants: for-build .venv/has-dev
+	$(BIN)/python benchmarks/mutate.py $(ARGS)
 
 docs: for-run
 	$(BIN)/python docs/promises.py

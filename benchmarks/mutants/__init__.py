@@ -1,0 +1,1 @@
+"""Mechanical mutation. docs/mutation.md describes it."""

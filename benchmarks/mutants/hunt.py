@@ -1,0 +1,89 @@
+"""Learn which mutants each test reaches, and then run each mutant's tests until one fails."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from mutants.record import Record, Survey
+from mutants.sites import Mutant
+from mutants.suite import NO_MUTANT, Suite
+
+_LIKELY, _LEAST_WAIT = 4, 1.0
+_SOUND = ("pass", "known")
+
+
+def survey(suite: Suite, record: Record, known: set[str], share: int, shares: int) -> None:
+    tests = [test for test in suite.items if test not in known]
+    for test in tests[len(tests) * share // shares : len(tests) * (share + 1) // shares]:
+        result = suite.run(test, NO_MUTANT)
+        found = Survey(result.outcome, result.seconds, [*suite.reached], [*suite.reached_at_boot])
+        record.add(test=test, survey=asdict(found))
+
+
+class Hunter:
+    def __init__(self, suite: Suite, record: Record, mutants: Sequence[Mutant]) -> None:
+        self._suite, self._record = suite, record
+        self._mutants = {mutant.number: mutant for mutant in mutants}
+
+    def hunt(self, mutant: Mutant, seconds: float) -> None:
+        """For about so long, try the tests that the user has named, or that it has not met yet."""
+        tests, from_boot = self._record.tests_for(mutant.number)
+        untried = set(tests) & self._suite.items.keys()
+        if not self._suite.keyword:
+            untried -= self._record.survived[mutant.number]
+        start, survived, caught_by = time.monotonic(), [], None
+        for test in self._in_order(mutant, untried, seconds):
+            if self._catches(test, mutant.number, from_boot):
+                caught_by = test
+                break
+            survived.append(test)
+        spent = round(time.monotonic() - start, 2)
+        self._record.add(
+            mutant=mutant.number, survived=survived, caught_by=caught_by, seconds=spent
+        )
+
+    def _catches(self, test: str, mutant: int, from_boot: bool) -> bool:
+        """Guests are shared, so what fails must pass without the mutant, and then fail again."""
+        suite = self._suite
+        # Most mutants lose something. A wait that is too short fails the control as well.
+        wait = _LEAST_WAIT + self._record.surveys[test].seconds / 2
+        result = suite.run(test, mutant, wait, from_boot=from_boot)
+        if result.outcome != "fail":
+            return False
+        reported = any(f.report and "hangs" not in f.message for f in result.every_finding())
+        if reported and suite.mutants_in_guest == {mutant}:
+            return True
+        if suite.run(test, NO_MUTANT, wait).outcome not in _SOUND:
+            suite.discard_guest()
+            if suite.run(test, NO_MUTANT, wait).outcome not in _SOUND:
+                return False
+        return suite.run(test, mutant, wait, from_boot=from_boot).outcome == "fail"
+
+    def _in_order(self, mutant: Mutant, tests: set[str], seconds: float) -> Iterator[str]:
+        """First what caught its neighbours, and then as many kinds of test as fit into the time."""
+        record, place = self._record, self._suite.place
+        kills = Counter[str]()
+        for number, test in record.caught_by.items():
+            if test in tests and (other := self._mutants[number]).file == mutant.file:
+                kills[test] += 10 if other.function == mutant.function else 1
+        yield from (likely := [test for test, _ in kills.most_common(_LIKELY)])
+
+        met = Counter(map(_kind, [*record.survived[mutant.number], *likely]))
+        rounds = {}
+        for test in (test for test in self._suite.items if test in tests and test not in likely):
+            rounds[test] = met[_kind(test)]
+            met[_kind(test)] += 1
+        chosen = []
+        for test in sorted(rounds, key=lambda test: (rounds[test], record.surveys[test].seconds)):
+            if seconds > 0:
+                chosen.append(test)
+                seconds -= record.surveys[test].seconds
+        here = self._suite.last_place
+        yield from sorted(
+            chosen, key=lambda t: (place(t)[0] != here[0], place(t) != here, place(t))
+        )
+
+
+def _kind(test: str) -> str:
+    return test.partition("[")[0]
