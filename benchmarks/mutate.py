@@ -72,12 +72,14 @@ def report(record: Record, mutants: Sequence[Mutant], listed: dict[str, str]) ->
         if mutant.name in listed and (test := record.caught_by.get(mutant.number)):
             print(f"listed as a survivor, but caught by {test}: {mutant.name}")
     caught, kinds = len(mutants) - len(survivors), Counter(listed.get(m.name) for m in survivors)
-    seconds = sum(record.seconds[mutant.number] for mutant in mutants) / len(mutants)
+    seconds = sum(record.seconds.get(mutant.number, 0) for mutant in mutants) / len(mutants)
     visible = len(mutants) - kinds["same"]
     print(
         f"{caught} of {len(mutants)} mutants caught, in {seconds:.1f} s each;",
         ", ".join(f"{kinds[kind]} {kind}" for kind in _KINDS),
-        f"\n{caught / (visible or 1):.1%} of the {visible} that a guest can tell apart,",
+    )
+    print(
+        f"{caught / (visible or 1):.1%} of the {visible} that a guest can tell apart,",
         f"{caught / (visible - kinds['legal'] or 1):.1%} of those that are not legal either",
     )
     return int(bool(unexplained))
@@ -96,6 +98,7 @@ def main() -> int:
         "--seconds", type=float, default=10, metavar="S", help="of tests for each mutant"
     )
     parser.add_argument("-k", dest="keyword", metavar="EXPR", help="try these tests, also again")
+    parser.add_argument("--untried", action="store_true", help="give no survivor further tests")
     parser.add_argument("--again", action="store_true", help="forget the earlier runs")
     parser.add_argument("--report", action="store_true", help="run nothing")
     args = parser.parse_args()
@@ -119,10 +122,12 @@ def main() -> int:
         in_parallel(kernel, args.keyword, shares, jobs)
         record = Record(file)
         left = [m for m in chosen if m.number not in record.caught_by]
-        if not args.keyword:
+        if args.untried:
+            left = [m for m in left if m.number not in record.seconds]
+        elif not args.keyword:
             # Whatever has its reason gets one try, since the reason may be wrong.
             left = [m for m in left if not (m.name in listed and m.number in record.seconds)]
-        left.sort(key=lambda mutant: record.seconds[mutant.number] > 0)
+        left.sort(key=lambda mutant: mutant.number in record.seconds)
         size = max(1, min(_BATCH, -(-len(left) // jobs)))
         batches = (left[start : start + size] for start in range(0, len(left), size))
         hunts = (functools.partial(hunt_batch, file, mutants, b, args.seconds) for b in batches)

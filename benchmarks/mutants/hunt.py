@@ -27,13 +27,12 @@ class Hunter:
         self._mutants = {mutant.number: mutant for mutant in mutants}
 
     def hunt(self, mutant: Mutant, seconds: float) -> None:
-        """For about so long, try the tests that the user has named, or that it has not met yet."""
+        """Try its tests for about so long: those that it has not met yet, or that -k names."""
         tests, from_boot = self._record.tests_for(mutant.number)
-        untried = set(tests) & self._suite.items.keys()
-        if not self._suite.keyword:
-            untried -= self._record.survived[mutant.number]
+        # In a shared guest, a field that it leaves unset may still have the right value.
+        from_boot |= mutant.number in self._record.seconds and " drops " in mutant.name
         start, survived, caught_by = time.monotonic(), [], None
-        for test in self._in_order(mutant, untried, seconds):
+        for test in self._in_order(mutant, self._suite.items.keys() & tests, seconds):
             if self._catches(test, mutant.number, from_boot):
                 caught_by = test
                 break
@@ -69,9 +68,10 @@ class Hunter:
                 kills[test] += 10 if other.function == mutant.function else 1
         yield from (likely := [test for test, _ in kills.most_common(_LIKELY)])
 
+        tests = tests - {*likely, *(() if self._suite.keyword else record.survived[mutant.number])}
         met = Counter(map(_kind, [*record.survived[mutant.number], *likely]))
         rounds = {}
-        for test in (test for test in self._suite.items if test in tests and test not in likely):
+        for test in (test for test in self._suite.items if test in tests):
             rounds[test] = met[_kind(test)]
             met[_kind(test)] += 1
         chosen = []

@@ -24,7 +24,7 @@ class Record:
         self.surveys: dict[str, Survey] = {}
         self.caught_by: dict[int, str] = {}
         self.survived = defaultdict[int, set[str]](set)
-        self.seconds = defaultdict[int, float](float)
+        self.seconds: dict[int, float] = {}
         for line in file.read_text().splitlines() if file.exists() else ():
             with contextlib.suppress(json.JSONDecodeError):  # Its run was ended.
                 self._learn(json.loads(line))
@@ -47,6 +47,6 @@ class Record:
             return
         mutant = fact["mutant"]
         self.survived[mutant].update(fact["survived"])
-        self.seconds[mutant] += fact["seconds"]
+        self.seconds[mutant] = self.seconds.get(mutant, 0) + fact["seconds"]
         if fact["caught_by"]:
             self.caught_by[mutant] = fact["caught_by"]
