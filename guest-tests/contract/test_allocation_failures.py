@@ -5,7 +5,26 @@ import socket
 
 import pytest
 
-from zcbed.testing import MSG_ZEROCOPY, Completion, Injection, Tap, abi, ids, on
+from zcbed.testing import MSG_ZEROCOPY, MSS, PLAIN, Completion, Injection, Tap, abi, ids, on
+
+NO_MEMORY = ("ENOBUFS", "ENOMEM", "EAGAIN", "EFAULT")
+
+
+def send_failing(injection, nth, flow, buffer, flags=MSG_ZEROCOPY, address=None, allowed=NO_MEMORY):
+    """Make and enter a send. Return its outcome, and whether it had an nth allocation to fail."""
+    arguments = (
+        buffer.address,
+        len(buffer),
+        flags | socket.MSG_DONTWAIT,
+        address,
+        len(address or b""),
+    )
+    call, failed = injection.fail_nth(nth, "sendto", flow.socket.fd, *arguments)
+    if call.outcome() == "ok":
+        flow.record(call, [buffer], flags)
+    else:
+        assert call.outcome() in allowed
+    return call.outcome(), failed
 
 
 @on("virtio", "virtio-no-tso", "virtio-no-sg")
@@ -20,12 +39,7 @@ def test_failed_allocation_loses_and_doubles_nothing(new_flow, trial, situation)
         buffer = flow.shaped_buffer("many", count=2)
         if situation == "corked":
             flow.send(100, MSG_ZEROCOPY | socket.MSG_MORE)
-        arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)
-        call, failed = injection.fail_nth(nth, "sendto", flow.socket.fd, *arguments)
-        if call.outcome() == "ok":
-            flow.record(call, [buffer], MSG_ZEROCOPY)
-        else:
-            assert call.outcome() in ("ENOBUFS", "ENOMEM", "EAGAIN", "EFAULT")
+        _, failed = send_failing(injection, nth, flow, buffer)
         assert b"".join(flow.sent).startswith(flow.received_so_far())
         flow.cork(False)
         flow.disconnect()  # TCP would send a dropped packet again only after its timeout.
@@ -68,10 +82,8 @@ def test_copy_that_fails_half_way_harms_nothing(flow, trial):
     capture = trial.keep(Tap(trial.guest, flow.path.device))
     for nth in itertools.count(1):
         buffer = flow.shaped_buffer("many", count=13)
-        arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)
-        call, failed = injection.fail_nth(nth, "sendto", flow.socket.fd, *arguments)
-        if call.outcome() == "ok":
-            flow.record(call, [buffer], MSG_ZEROCOPY)
+        outcome, failed = send_failing(injection, nth, flow, buffer)
+        if outcome == "ok":
             assert flow.received() == buffer.data
         flow.completions()
         if not failed:
@@ -91,3 +103,51 @@ def test_timestamp_that_cannot_copy_is_dropped(flow, trial):
     assert flow.completions() == [Completion(0, 0, copied=False)]
     assert flow.ledger.other_errors == []
     assert flow.received() == flow.sent[0]
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+@pytest.mark.parametrize(
+    "flags", [MSG_ZEROCOPY, pytest.param(PLAIN, marks=pytest.mark.slow)], ids=["zerocopy", "plain"]
+)
+def test_failed_allocation_in_a_stream_completes_nothing_early(trial, cell, flags):
+    """Whichever allocation fails as TCP appends, splits and clones, ids wait for their ACKs."""
+    injection = trial.keep(Injection(trial.guest))
+    for nth in itertools.count(1):
+        peer = trial.scripted(cell.family, window=0)
+        peer.send(100, MSG_ZEROCOPY | socket.MSG_MORE)
+        peer.cork(True)
+        peer.acknowledge(0, window=2048)
+        _, failed = send_failing(injection, nth, peer, peer.buffer(4 * MSS), flags)
+        peer.cork(False)
+        peer.expect_completed()
+        total = sum(map(len, peer.sent))
+        peer.acknowledge_up_to((total if flags == MSG_ZEROCOPY else 100) - 1)
+        peer.expect_completed()
+        peer.acknowledge_up_to(total)
+        assert ids(peer.completions()) == list(range(peer.ledger.next_id))
+        if not failed:
+            assert nth > 2, "the send split and cloned nothing"
+            break
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_failed_allocation_in_fast_open_uses_an_id_only_with_data(new_flow, trial):
+    """Whichever allocation fails, an opening send has an id exactly if its SYN took data."""
+    injection, flags = trial.keep(Injection(trial.guest)), MSG_ZEROCOPY | socket.MSG_FASTOPEN
+    for nth in itertools.count(1):
+        flow = new_flow(connect=False)
+        flow.socket.set_option(socket.IPPROTO_TCP, abi.TCP_FASTOPEN_NO_COOKIE, 1)
+        with flow.path.held() as hold:
+            allowed = (*NO_MEMORY, "EINPROGRESS", "ENETUNREACH")
+            arguments = (flow.buffer(500), flags, flow.peer_address, allowed)
+            _, failed = send_failing(injection, nth, flow, *arguments)
+            assert flow.completed_so_far() == []
+            flow.disconnect()
+            hold.drop()
+        flow.socket.pending_error()
+        flow.connect()
+        flow.send(1000)
+        assert ids(flow.completions()) == list(range(len(flow.sent)))
+        if not failed:
+            assert nth > 3, "the send allocated less than a tracker, a request and a SYN"
+            break
