@@ -116,9 +116,10 @@ def test_datagram_that_may_not_be_fragmented_uses_no_id(flow):
 def test_append_of_one_fragment_too_many_uses_no_id(flow, flags):
     """An append that finds a datagram's fragments used up fails, and completes those before it."""
     flow.socket.set_option(socket.IPPROTO_UDP, abi.UDP_SEGMENT, 1000)
-    *fitting, last = flow.memory.scattered(flow.guest.max_skb_frags + 1, 300)
+    # Appends are copied, each into a fragment. One of over 32 bytes may straddle two.
+    fitting = [300, *[16] * (flow.guest.max_skb_frags - 1)]
     flow.send_each(fitting, MSG_ZEROCOPY | socket.MSG_MORE)
-    assert flow.try_send(last, flags) == "EMSGSIZE"
+    assert flow.try_send(16, flags) == "EMSGSIZE"
     assert ids(flow.completions()) == list(range(len(fitting)))
     flow.send(1000)
     assert ids(flow.completions()) == [len(fitting)]
