@@ -33,7 +33,7 @@ class Hunter:
         from_boot |= mutant.number in self._record.seconds and " drops " in mutant.name
         start, survived, caught_by = time.monotonic(), [], None
         for test in self._in_order(mutant, self._suite.items.keys() & tests, seconds):
-            if self._catches(test, mutant.number, from_boot):
+            if self._catches(test, mutant.number, from_boot, likely=not survived):
                 caught_by = test
                 break
             survived.append(test)
@@ -42,22 +42,26 @@ class Hunter:
             mutant=mutant.number, survived=survived, caught_by=caught_by, seconds=spent
         )
 
-    def _catches(self, test: str, mutant: int, from_boot: bool) -> bool:
-        """Guests are shared, so what fails must pass without the mutant, and then fail again."""
+    def _catches(self, test: str, mutant: int, from_boot: bool, *, likely: bool) -> bool:
+        """Guests are shared, so the test must pass without the mutant just before it fails with it."""
         suite = self._suite
         # Most mutants lose something. A wait that is too short fails the control as well.
         wait = _LEAST_WAIT + self._record.surveys[test].seconds / 2
-        result = suite.run(test, mutant, wait, from_boot=from_boot)
-        if result.outcome != "fail":
+
+        def fails() -> bool:
+            return suite.run(test, mutant, wait, from_boot=from_boot).outcome == "fail"
+
+        def is_sound() -> bool:
+            return suite.run(test, NO_MUTANT, wait).outcome in _SOUND
+
+        if (from_boot or not likely) and not fails():
             return False
-        reported = any(f.report and "hangs" not in f.message for f in result.every_finding())
-        if reported and suite.mutants_in_guest == {mutant}:
-            return True
-        if suite.run(test, NO_MUTANT, wait).outcome not in _SOUND:
+        if not is_sound():
             suite.discard_guest()
-            if suite.run(test, NO_MUTANT, wait).outcome not in _SOUND:
+            if not is_sound():
                 return False
-        return suite.run(test, mutant, wait, from_boot=from_boot).outcome == "fail"
+        # Once is enough if it has cost the guest, and once more would cost a boot.
+        return fails() and (not suite.has_guest or fails())
 
     def _in_order(self, mutant: Mutant, tests: set[str], seconds: float) -> Iterator[str]:
         """First what caught its neighbours, and then as many kinds of test as fit into the time."""

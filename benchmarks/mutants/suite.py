@@ -24,7 +24,7 @@ from zcbed.resources import data_path
 
 NO_MUTANT = 0
 _SWITCH, _REACHED = "/sys/module/kernel/parameters/zcbed_mutant", "/proc/zcbed_reached"
-_HANG_WAITS = 5
+_HANG_WAITS = 4
 # These take seconds or minutes each.
 _USUAL = "not races and not nested and not explore"
 
@@ -46,8 +46,6 @@ class Suite:
         self._boot_mutant = NO_MUTANT
         self.items: dict[str, pytest.Item] = {}
         self.last_place: tuple[tuple[str, ...], str] = ((), "")
-        self.mutants_in_guest: set[int] = set()
-        """Those that have been on since the last boot."""
         self.reached: set[int] = set()
         """By the last test that ran without a mutant."""
         self.reached_at_boot: set[int] = set()
@@ -86,6 +84,10 @@ class Suite:
         item.ihook.pytest_runtest_protocol(item=item, nextitem=cast(pytest.Item, following))
         return item.stash[RESULT]
 
+    @property
+    def has_guest(self) -> bool:
+        return self._testbed.lab.current_guest is not None
+
     def discard_guest(self) -> None:
         self._testbed.lab.discard_guest()
 
@@ -115,12 +117,11 @@ class Suite:
             guest = self._testbed.lab.current_guest
             assert guest
             if guest is not self._guest:
-                self._guest, self.mutants_in_guest = guest, set()
+                self._guest = guest
                 self.reached_at_boot = self._take_reached(guest)
             elif not self._mutant:
                 self._take_reached(guest)
             if self._mutant:
-                self.mutants_in_guest.add(self._mutant)
                 guest.write(_SWITCH, str(self._mutant))
             guest.patience.seconds = self._wait
             guest.patience.hang_seconds = _HANG_WAITS * self._wait
