@@ -43,7 +43,7 @@ class Hunter:
         )
 
     def _catches(self, test: str, mutant: int, from_boot: bool, *, likely: bool) -> bool:
-        """Guests are shared, so the test must pass without the mutant just before it fails with it."""
+        """Guests are shared, so the test must pass without the mutant just before it fails."""
         suite = self._suite
         # Most mutants lose something. A wait that is too short fails the control as well.
         wait = _LEAST_WAIT + self._record.surveys[test].seconds / 2
