@@ -31,7 +31,7 @@ _BOOT_ARGUMENTS = (
     *("dummy.numdummies=0", "sysctl.net.core.fb_tunnels_only_for_init_net=2"),
     # Time that an emulated CPU would spend on things that no test is about.
     *("mitigations=off", "cryptomgr.notests", "norandmaps", "rcupdate.rcu_expedited=1"),
-    *("audit=0", "lsm=capability", "init_on_alloc=0"),
+    *("audit=0", "lsm=capability", "init_on_alloc=0", "pty.legacy_count=0"),
     # A busy host must not look like broken timer hardware.
     *("no_timer_check", "tsc=reliable", "nowatchdog=1"),
 )
