@@ -97,6 +97,18 @@ def test_frame_posted_as_the_worker_stops_is_sent(cpu_hold, vring):
 
 
 @only("tap")
+@pytest.mark.parametrize("event_index", [False, True], ids=["flags", "event-index"])
+def test_worker_that_goes_on_for_a_late_frame_asks_for_kicks(cpu_hold, vring, event_index):
+    """The worker sends a frame that slips in as it stops, and hears of the one after that."""
+    vring.event_index = event_index
+    for turn in cpu_hold.within(swap=False):
+        with turn, vring:
+            # It is copied, since a completion would wake the worker once more.
+            turn.run(vring.transmit(), vring.post(size=60))
+            vring.send()
+
+
+@only("tap")
 @pytest.mark.parametrize("change", ["flush", "remove_backend", "swap_backend"])
 def test_change_of_the_device_meets_a_completion(cpu_hold, vring, change):
     """An ioctl that waits for the last frame is woken by it, and frees nothing under it."""

@@ -19,6 +19,8 @@ from zcbed.testing.vhost import (
 SLOW = Frame(300, routes.SINK)
 FAST = Frame(300, routes.SECOND_SINK)
 SHORT = Frame(60, routes.SECOND_SINK)
+FLOODED = Frame(60, routes.NOWHERE)
+"""It reaches the wire, and each tap that a test has added."""
 
 
 @zerocopy_on
@@ -168,6 +170,33 @@ def test_worker_resumes_after_its_quota(vhost, count, size):
     assert ring.returned == sent
 
 
+@zerocopy_on
+@only("tap")
+@pytest.mark.parametrize(("count", "size"), [(256, 244), (9, 60000)], ids=["packets", "bytes"])
+def test_worker_serves_the_other_queue_after_its_quota(vhost, count, size):
+    """A driver that keeps sending does not starve its receive queue."""
+    ring, receiver = vhost.ring(size=512), vhost.new_backend()
+    ring.set_backend(None).finish()
+    last = Frame(200, routes.NOWHERE)
+    sent = ring.send(FLOODED, *[Frame(size, routes.SINK)] * count, last)
+    # The first frame is received into the last, which shows whether that had left by then.
+    ring.receive(receiver, into=sent[-1].pieces[0][-(receiver.header_size + FLOODED.size) :])
+    ring.set_backend(vhost.backend).finish()
+    ring.drain()
+    assert vhost.wire(2)[1].endswith(sent[0].data), "the receive queue had to wait for every frame"
+
+
+@on_and_off
+@only("tap")
+def test_busy_polling_survives_an_interruption(vhost, trial, zerocopy):
+    """A worker that stops polling to receive a frame still learns of the next one to send."""
+    ring = vhost.ring(busy_poll_microseconds=2000)
+    ring.receive(vhost.new_backend(), into=trial.memory.buffer(100))
+    vhost.guest.hurry(ring.device.worker())  # It does not poll while another thread wants its CPU.
+    ring.wait_for(ring.send(FLOODED))
+    assert vhost.shared(ring, [SLOW]) == ([0] if zerocopy else [])
+
+
 @on_and_off
 def test_busy_polling_changes_nothing(vhost, zerocopy):
     """A worker that polls the ring before it sleeps returns each frame once, and none early."""
@@ -187,6 +216,18 @@ def test_last_frame_ends_a_batch(vhost, zerocopy, batching):
     for send_buffer in (1 << 20, UNLIMITED):
         backend.set_send_buffer(send_buffer)
         assert vhost.shared(ring, [SLOW] * 11) == (list(range(11)) if zerocopy else [])
+
+
+@zerocopy_on
+@only("tap")
+def test_full_pending_window_ends_a_batch(vhost):
+    """A tap passes its batch on before that makes vhost copy, so no frame overtakes."""
+    backend = vhost.new_backend()
+    vhost.network.namespace.run("ethtool", "-C", backend.device.name, "rx-frames", "32")
+    ring = vhost.ring(backend, size=16)
+    sent = ring.send(*[FAST] * 12)
+    ring.drain()
+    assert ring.returned == sent
 
 
 FRAMES = st.builds(

@@ -214,6 +214,20 @@ def test_gro_does_not_merge_shared_frames(vhost, guest, check):
 
 
 @only("tap")
+def test_gro_merges_a_batch_of_copied_frames(vhost):
+    """vhost tells a tap that more frames follow, so that GRO gets them together."""
+    ring = vhost.ring(vhost.new_backend(mode=TapMode.NAPI))
+    segments = [
+        Frame(TCP_HEADERS + 100, routes.WIRE, tcp_offload(), "tcp4", sequence=100 * n)
+        for n in range(4)
+    ]
+    with vhost.hold() as hold:
+        ring.send(*segments)
+        vhost.guest.patience.until(hold.packets, "NAPI never passed the frames on")
+        assert hold.packets() == 1
+
+
+@only("tap")
 def test_xdp_works_on_a_copy(vhost, guest):
     """An XDP program on the tap gets a copy, and the descriptor is returned at once."""
     guest.require("BPF_SYSCALL")

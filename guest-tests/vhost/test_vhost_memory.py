@@ -1,6 +1,8 @@
 """What vhost-net allocates, and what it does without. Debian's kernels have no fault injection."""
 
+import contextlib
 import itertools
+import os
 
 import pytest
 
@@ -23,6 +25,33 @@ PROBE = Frame(300, routes.SINK)
 @pytest.fixture
 def injection(trial):
     return trial.keep(Injection(trial.guest))
+
+
+@pytest.fixture
+def no_quarantine(guest):
+    if "KASAN" in (guest.kernel.config or {}):
+        pytest.skip("KASAN keeps freed memory in quarantine")
+
+
+def soil_free_memory(agent):
+    """The kernel copies a sysctl's value before it refuses it, and hands that block out next."""
+    file = agent.open("/proc/sys/kernel/pid_max", os.O_WRONLY)
+    for kib in (16, 32, 64):
+        junk = b"Z" * (kib * 1024 - 1)
+        assert agent.submit("write", file, junk, len(junk)).outcome() == "EINVAL"
+    agent.post("close", file)
+
+
+@on_and_off
+@only("tap")
+def test_device_starts_clean_in_used_memory(vhost, guest, zerocopy):
+    """Neither a device nor its owner's ubuf_info depends on what its memory held before."""
+    for _ in range(2):
+        soil_free_memory(guest.agent)
+        device = vhost.open()
+        soil_free_memory(guest.agent)
+        ring = vhost.ring(device=device)
+        assert vhost.shared(ring, [PROBE] * 3) == ([0, 1, 2] if zerocopy else [])
 
 
 @on_and_off
@@ -74,6 +103,19 @@ def test_failed_swap_keeps_the_old_backend(vhost, ring, injection):
     assert outcomes[-2:] == ["ENOMEM", "ok"]
 
 
+@on_and_off
+@only("tap")
+def test_removing_the_backend_needs_no_memory(vhost, ring, injection):
+    """No failed allocation keeps a backend from being removed, which QEMU asserts."""
+    request = ring.device.arguments(Ioctl.SET_BACKEND, -1)
+    for nth in itertools.count(1):
+        removal, failed = injection.fail_nth(nth, "ioctl", *request)
+        assert removal.outcome() in (("ok", "EFAULT") if failed else ("ok",))
+        if not failed:
+            break
+        ring.set_backend(vhost.backend).finish()
+
+
 @zerocopy_on
 @only("tap")
 def test_failed_owner_can_try_again(vhost, guest, injection):
@@ -89,11 +131,38 @@ def test_failed_owner_can_try_again(vhost, guest, injection):
 
 @zerocopy_on
 @only("tap")
+@pytest.mark.usefixtures("no_quarantine")
+@pytest.mark.parametrize("outcome", ["ok", "EFAULT"])
+def test_swap_leaves_no_memory_behind(vhost, ring, guest, outcome):
+    """A backend's count of pending frames is freed with it, and also if the swap to it fails."""
+    guest.require("SLUB_DEBUG")
+
+    def objects():
+        rows = map(str.split, guest.read("/proc/slabinfo").splitlines())
+        return sum(int(row[1]) for row in rows if row[0].startswith("kmalloc-"))
+
+    # Far more than the 500 that kfree_rcu() may keep for seconds, with those in a CPU's cache.
+    rounds, other = 2000, vhost.new_backend()
+    backends = itertools.cycle([other, vhost.backend] if outcome == "ok" else [other])
+    before = objects()
+    with contextlib.nullcontext() if outcome == "ok" else ring.read_only():
+        swaps = [
+            guest.agent.submit("ioctl", *ring.device.arguments(Ioctl.SET_BACKEND, backend.fd))
+            for backend in itertools.islice(backends, rounds)
+        ]
+        assert {swap.outcome() for swap in swaps} == {outcome}
+    guest.patience.until(
+        lambda: objects() - before < rounds * 3 // 4,
+        lambda: f"{rounds} swaps left {objects() - before} objects behind",
+    )
+
+
+@zerocopy_on
+@only("tap")
+@pytest.mark.usefixtures("no_quarantine")
 @pytest.mark.parametrize("end", ["reset", "close"])
 def test_owner_leaves_no_memory_behind(vhost, guest, end):
     """The 64 KiB of ubuf_info that each owner gets are freed with it."""
-    if "KASAN" in (guest.kernel.config or {}):
-        pytest.skip("KASAN keeps freed memory in quarantine")
 
     def kib_in_slabs():
         return int(guest.read("/proc/meminfo").partition("SUnreclaim:")[2].split()[0])

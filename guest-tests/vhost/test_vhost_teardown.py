@@ -97,6 +97,29 @@ def test_refused_requests_leave_shared_frames_alone(vhost, ring):
 
 @zerocopy_on
 @only("tap")
+@pytest.mark.parametrize("new", ["sharing", "copying"])
+def test_swap_that_fails_halfway_is_undone(vhost, ring, guest, new):
+    """If the ring cannot be written for a new backend, the old one goes on with its frames out."""
+    backend = vhost.new_backend() if new == "sharing" else vhost.packet_backend()
+    with vhost.hold(routes.SINK):
+        sent = ring.send(PROBE)
+        with ring.read_only():
+            swap = ring.set_backend(backend)
+            assert not vhost.waits(swap)
+            assert swap.outcome() == "EFAULT"
+        if new == "sharing":
+            backend.close()
+            guest.patience.until(lambda: not links.exists(backend.device), "the tap stays open")
+        sent += ring.send(PROBE)
+        assert ring.outstanding() == sent
+        removal = ring.set_backend(None)
+        assert vhost.waits(removal)
+    removal.finish()
+    assert (ring.outstanding(), ring.returned) == ([], sent)
+
+
+@zerocopy_on
+@only("tap")
 def test_receive_backend_leaves_shared_frames_alone(vhost, ring, trial):
     """The receive queue's backend comes and goes without waiting for a sent frame, or ending it."""
     device, area = ring.device, trial.memory.buffer(bytes(192)).address

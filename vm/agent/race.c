@@ -135,13 +135,17 @@ long native_read_errors(const long *args)
 	return count;
 }
 
-/* Add args[1] to the available index at args[0]. Kick args[3] if the flags at args[2] ask. */
+/*
+ * Add args[1] to the available index at args[0]. Kick args[3] if the device asks for it at args[2],
+ * which is its event index if args[4] is set, and otherwise its flags.
+ */
 long native_publish(const long *args)
 {
+	uint16_t old = __atomic_fetch_add((uint16_t *)args[0], args[1], __ATOMIC_SEQ_CST);
+	uint16_t wish = __atomic_load_n((uint16_t *)args[2], __ATOMIC_SEQ_CST);
 	uint64_t one = 1;
 
-	__atomic_fetch_add((uint16_t *)args[0], args[1], __ATOMIC_SEQ_CST);
-	if (__atomic_load_n((uint16_t *)args[2], __ATOMIC_SEQ_CST) & VRING_USED_F_NO_NOTIFY)
+	if (args[4] ? (uint16_t)(wish - old) >= args[1] : wish & VRING_USED_F_NO_NOTIFY)
 		return 0;
 	return write(args[3], &one, sizeof(one)) < 0 ? -errno : 0;
 }

@@ -94,6 +94,10 @@ class Guest:
         """Queue a thread's move to one CPU. Thread 0 is the agent's own."""
         self.agent.post("sched_setaffinity", thread, 8, struct.pack("Q", 1 << cpu))
 
+    def hurry(self, thread: int) -> None:
+        """Have a thread, once woken, run before any of the agent's leaves the kernel."""
+        self.agent.post("sched_setscheduler", thread, os.SCHED_FIFO, struct.pack("i", 1))
+
     def on_each_cpu(self) -> Iterator[int]:
         """Move the agent to each CPU in turn, and then back."""
         if self.cpus == 1:

@@ -1,8 +1,6 @@
 """Two threads of the agent, each on a CPU of its own."""
 
 import contextlib
-import os
-import struct
 import weakref
 
 from zcbed.errors import MissingFeature
@@ -56,10 +54,6 @@ class Cpus:
         second.await_in(call)
         return call
 
-    def hurry(self, thread: int) -> None:
-        """Have a thread, once woken, run before any of the agent's leaves the kernel."""
-        self.guest.agent.post("sched_setscheduler", thread, os.SCHED_FIFO, struct.pack("i", 1))
-
     def charge_to_new_user(self) -> None:
         """A user belongs to a thread, so the partner is replaced too."""
         self.dispose()
@@ -83,4 +77,4 @@ class Cpus:
             with contextlib.suppress(GuestError):
                 if missing and (name := self.guest.read(f"/proc/{thread}/comm").strip()) in missing:
                     missing.remove(name)
-                    self.hurry(thread)
+                    self.guest.hurry(thread)

@@ -27,6 +27,8 @@ class RacedVring:
     """
 
     def __init__(self, trial: Trial, vhost: VhostHost, cpus: Cpus) -> None:
+        self.event_index = False
+        """Whether the ring has VIRTIO_RING_F_EVENT_IDX. Set it before the first turn."""
         self._trial = trial
         self._vhost = vhost
         self._cpus = cpus
@@ -36,9 +38,9 @@ class RacedVring:
 
     def __enter__(self) -> Self:
         if self._open_ring is None:
-            self._open_ring = self._vhost.ring()
+            self._open_ring = self._vhost.ring(event_index=self.event_index)
             self._worker = self._open_ring.device.worker()
-            self._cpus.hurry(self._worker)
+            self._cpus.guest.hurry(self._worker)
             # A ring reaches only the memory that was mapped after it.
             self._pool = self._trial.memory.map(_POOL_PAGES * self._trial.guest.page_size)
         self._ring = self._open_ring
@@ -83,9 +85,14 @@ class RacedVring:
         self._copies = True
         return Operation("failed_transmit", posting, threads=[self._worker])
 
-    def post(self) -> Operation:
+    def post(self, size: int = _SIZE) -> Operation:
         """As `transmit`, for the second of two postings: the worker is with the first."""
-        return Operation("post", self._post(Frame(_SIZE, SINK)))
+        return Operation("post", self._post(Frame(size, SINK)))
+
+    def send(self) -> None:
+        """After the race, see a further frame through. It gets a kick only if vhost asks."""
+        self._ring.drain()
+        self._ring.wait_for(self._ring.send(Frame(_SIZE, SINK)))
 
     def kick(self) -> Operation:
         kick = Step("write", self._ring.device.kick, (1).to_bytes(8, "little"), 8)

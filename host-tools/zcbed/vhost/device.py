@@ -63,7 +63,7 @@ class VhostDevice:
     def queue_flush(self) -> None:
         """Wait until the worker has done what it was woken for, without waking it for more.
 
-        Unbinding a kick does that. The receive queue has no other use here.
+        Unbinding a kick does that. Nothing here kicks the receive queue.
         """
         self.control(Ioctl.SET_VRING_KICK, self._unused, RX_QUEUE)
         self.control(Ioctl.SET_VRING_KICK, -1, RX_QUEUE)

@@ -1,8 +1,10 @@
 """Drives a transmit queue as a virtio-net driver would, and checks all that vhost does to it."""
 
+import contextlib
 import itertools
+import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from zcbed.guest.process import BackgroundCall
 from zcbed.vhost import device as vhost
@@ -60,6 +62,9 @@ class Ring:
         self._event_index = event_index
         self._expect_interrupts = not event_index
         self._unannounced = False
+        # Where vhost says whether it wants a kick.
+        self._kick_wish = self._area.address + self._vring.used_offset
+        self._kick_wish += self._vring.used_size - 2 if event_index else 0
         self._set_up(backend, legacy, busy_poll_microseconds)
 
     def send(self, *frames: Frame) -> list[Sent]:
@@ -88,8 +93,8 @@ class Ring:
         for sent in batch:
             self._in_flight[ring.add(self._segments(sent))] = sent
         self._write_chains()
-        index, flags = area.address + ring.available_offset + 2, area.address + ring.used_offset
-        return batch, (index, len(batch), flags, self.device.kick)
+        index = area.address + ring.available_offset + 2
+        return batch, (index, len(batch), self._kick_wish, self.device.kick, self._event_index)
 
     def kick(self) -> None:
         self._timeline.append("kick")
@@ -149,6 +154,30 @@ class Ring:
         self._area.write(struct.pack("<H", event), self._vring.used_event_offset)
         self.interrupted = False
 
+    def receive(self, backend: Backend, into: Buffer) -> None:
+        """Give the device's other queue a backend, and room for one frame with its header."""
+        ring = Vring(1)
+        area = self._memory.buffer(ring.initial_content(), process=self._process)
+        address = into.address + _GUEST_PHYSICAL - self._area.address
+        ring.add([Segment(address, len(into), vring.WRITE)])
+        area.write(bytes(ring.table))
+        area.write(struct.pack("<H", ring.available), ring.available_offset + 2)
+        self._describe_queue(vhost.RX_QUEUE, ring, area)
+        self.device.control(Ioctl.SET_BACKEND, int(backend.fd), vhost.RX_QUEUE)
+        self.device.queue_flush()
+
+    @contextlib.contextmanager
+    def read_only(self) -> Iterator[None]:
+        """Keep vhost from writing to the ring for a block, and forget the errors that it raises."""
+        span = self._area.address, len(self._area)
+        self._process.post("mprotect", *span, mmap.PROT_READ)
+        try:
+            yield
+        finally:
+            self.device.queue_flush()
+            self._process.post("mprotect", *span, mmap.PROT_READ | mmap.PROT_WRITE)
+            self.device.queue_read(self.device.error).status()
+
     def set_backend(self, backend: Backend | None) -> BackgroundCall:
         self._timeline.append("swap the backend" if backend else "remove the backend")
         return self.device.start(Ioctl.SET_BACKEND, int(backend.fd) if backend else -1)
@@ -179,17 +208,15 @@ class Ring:
                 self._check.breach("vhost signalled an error on a sound ring")
 
     def _set_up(self, backend: Backend, legacy: bool, busy_poll_microseconds: int) -> None:
-        device, ring, start = self.device, self._vring, self._area.address
+        device = self.device
         features = vhost.F_INDIRECT_DESC | (vhost.F_EVENT_IDX if self._event_index else 0)
         features |= 0 if legacy else vhost.F_VERSION_1
         features |= 0 if backend.header_size else vhost.F_VIRTIO_NET_HDR
-        rings = (start, start + ring.used_offset, start + ring.available_offset)
         device.control(Ioctl.SET_OWNER)
         device.control(Ioctl.SET_FEATURES, struct.pack("Q", features))
         device.control(Ioctl.SET_MEM_TABLE, self.memory_table())
-        device.control(Ioctl.SET_VRING_ADDR, struct.pack("II4Q", vhost.TX_QUEUE, 0, *rings, 0))
-        device.control(Ioctl.SET_VRING_NUM, ring.size)
-        device.control(Ioctl.SET_VRING_BASE, ring.available)
+        self._describe_queue(vhost.TX_QUEUE, self._vring, self._area)
+        device.control(Ioctl.SET_VRING_BASE, self._vring.available)
         device.control(Ioctl.SET_VRING_KICK, device.kick)
         device.control(Ioctl.SET_VRING_CALL, device.call)
         device.control(Ioctl.SET_VRING_ERR, device.error)
@@ -197,6 +224,11 @@ class Ring:
         device.control(Ioctl.SET_BACKEND, int(backend.fd))
         # The worker starts on its own, and must not meet a batch that is half posted.
         device.queue_flush()
+
+    def _describe_queue(self, queue: int, ring: Vring, area: Buffer) -> None:
+        parts = (area.address + offset for offset in (0, ring.used_offset, ring.available_offset))
+        self.device.control(Ioctl.SET_VRING_ADDR, struct.pack("II4Q", queue, 0, *parts, 0))
+        self.device.control(Ioctl.SET_VRING_NUM, ring.size, queue)
 
     def memory_table(self) -> bytes:
         """One region that begins with the ring. Later mappings have higher addresses."""
@@ -254,12 +286,11 @@ class Ring:
         ring, area = self._vring, self._area
         self._write_chains()
         area.write(struct.pack("<H", ring.available), ring.available_offset + 2)
-        used = area.address + ring.used_offset
+        wish = int.from_bytes(self._process.peek(self._kick_wish, 2), "little")
         if self._event_index:
-            event = int.from_bytes(self._process.peek(used + ring.used_size - 2, 2), "little")
-            wanted = vring.needs_event(event, ring.available, old)
+            wanted = vring.needs_event(wish, ring.available, old)
         else:
-            wanted = not self._process.peek(used, 1)[0] & vring.NO_NOTIFY
+            wanted = not wish & vring.NO_NOTIFY
         if wanted:
             self.device.queue_kick()
 
