@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from zcbed.testing import MSG_ZEROCOPY, GuestError, Injection, ids, on
-from zcbed.testing.interfaces import RdsFlow, TxRing, VsockFlow
+from zcbed.testing.interfaces import RdsFlow, Ring, TxRing, VsockFlow
 
 PACKET_SIZE = VsockFlow.PACKET_SIZE
 
@@ -43,6 +43,23 @@ def test_uring_survives_a_failed_allocation(new_flow, uring, injection, operatio
         if not failed:
             assert (nth > 1, request.result) == (True, 1000)
             break
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_survives_empty_caches(trial, flow, uring, injection):
+    """With no memory at all each send that is taken fails cleanly, and the rest can follow."""
+    for ring in (uring, Ring(trial)):  # The second is new, and has next to nothing cached.
+        ring.finish(ring.prepare_other())
+        # Requests come in even batches. With one gone, a send gets its own and no notification's.
+        ring.prepare_other()
+        sends = [ring.prepare(flow, 100, operation) for operation in ("send", "sendmsg") * 4]
+        fd, count = ring.queues.publish()
+        left = count - injection.fail_all("io_uring_enter", fd, count, 0, 0, 0).result()
+        assert flow.guest.agent.call("io_uring_enter", fd, left, 0, 0, 0) == left
+        results, starved = [send.result for send in ring.finish(*sends)], len(sends) - left
+        assert set(results[:starved]) <= {"ENOMEM", "ENOBUFS"}
+        assert results[starved:] == [100] * left
+    assert flow.received() + flow.received_so_far() == b"".join(flow.sent)
 
 
 @pytest.mark.parametrize("size", [PACKET_SIZE, PACKET_SIZE + 1], ids=["one-packet", "two-packets"])

@@ -4,10 +4,22 @@ import socket
 
 import pytest
 
-from zcbed.testing import MSS, on
-from zcbed.testing.interfaces import corked
+from zcbed.testing import MSS, abi, on
+from zcbed.testing.interfaces import OPERATIONS, Ring, corked
 
 pytestmark = on("virtio", protocol="tcp", family="ipv4")
+
+
+def test_uring_corked_sends_leave_as_one_packet(flow, uring, kernel):
+    """Small sends under TCP_CORK are linked into one packet, as plain ones would join."""
+    with flow.path.held() as hold:
+        with corked(flow):
+            uring.results(*(uring.prepare(flow, 100, operation) for operation in OPERATIONS))
+        flow.path.barrier()
+        packets = hold.packets()
+    if packets > 1 and kernel.version < (6, 10):
+        pytest.skip("the kernel lacks linked io_uring notifications (6.10)")
+    assert packets == 1
 
 
 @pytest.mark.parametrize(
@@ -49,3 +61,30 @@ def test_uring_chain_outlasts_the_parts_of_its_packet(trial, cell, uring, ending
     else:
         peer.acknowledge(len(pool))
     uring.finish()
+
+
+def test_uring_send_resumes_behind_another_chain(trial, cell):
+    """Linked sends that wait for room, and then meet a third's packet, wait for all their bytes."""
+    peer, worker = trial.scripted(cell.family, window=0), trial.worker()
+    uring, limit = Ring(trial, worker, Ring.DEFER_TASKRUN), trial.guest.max_skb_frags
+    pool = trial.memory.buffer(20 * (limit + 3), process=worker)
+    pieces = [pool[at:][:10] for at in range(0, len(pool), 20)]
+    peer.socket.set_option(socket.SOL_SOCKET, socket.SO_SNDBUF, 0)
+    # The first uses up a packet's fragments. The second is linked to it before it finds that out.
+    head = uring.send(peer.socket, pieces, "sendmsg", socket.MSG_WAITALL)
+    linked = uring.send(peer.socket, 100)
+    assert (head.result, linked.result) == (None, None)
+    peer.socket.set_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 1 << 24)
+    peer.socket.send(b"apart", socket.MSG_EOR)  # Or the third would join their chain.
+    third = uring.send(peer.socket, 100)  # Deferred retries come after a submission.
+    assert uring.results(head, linked, third) == [10 * len(pieces), 100, 100]
+
+    peer.acknowledge(0, window=8 * MSS)
+    segments = peer.segments()
+    peer.sent.append(stream := b"".join(segment.data for segment in segments))
+    assert len(stream) == head.result + len(b"apart") + 200
+    for offset, data in segments:
+        peer.acknowledge(end := offset + len(data))
+        for request in uring.notified_so_far():
+            assert all(piece.data in stream[:end] for piece in request.buffers), request
+    assert all(piece.data in stream for request in uring.finish() for piece in request.buffers)

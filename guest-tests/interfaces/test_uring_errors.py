@@ -27,7 +27,8 @@ def test_uring_refuses_a_malformed_request(flow, uring, kernel):
         assert uring.results(*uring.send_in_each_way(flow, 100, **fields)) == ["EINVAL"] * 3, fields
     requests = uring.send_in_each_way(flow, 100, addr2=UNMAPPED, addr_len=16)
     assert uring.results(*requests) == ["EFAULT", "EINVAL", "EFAULT"]
-    assert uring.results(uring.send(flow, 100, "sendmsg", addr=UNMAPPED)) == ["EFAULT"]
+    requests = [uring.prepare(flow, 100, "sendmsg", **{at: UNMAPPED}) for at in ("addr", "addr2")]
+    assert uring.results(*requests) == ["EFAULT", "EINVAL"]
     assert flow.received_so_far() == b""
 
 
@@ -203,6 +204,24 @@ def test_uring_retries_when_there_is_room(flow, uring):
     assert flow.received() == b"".join(flow.sent)
 
 
+@on("virtio", family="ipv4")
+def test_uring_send_blocks_where_it_cannot_poll(trial, flow):
+    """Under a standing POLLERR a send sleeps in io-wq, until there is room or it is cancelled."""
+    flow.socket.set_option(socket.SOL_SOCKET, socket.SO_SNDTIMEO, bytes(16))
+    flow.send(100)
+    flow.settle()  # Unread, this notification ends every poll at once.
+    uring = Ring(trial, trial.worker())
+    with congested(flow, full=True):
+        cancelled = [uring.prepare(flow, 1000, operation) for operation in OPERATIONS]
+        patient = uring.send_in_each_way(flow, 1000, msg_flags=socket.MSG_WAITALL)
+        assert uring.notified_so_far() == []
+        for request in cancelled:
+            uring.cancel(request)
+            assert request.result in ("EINTR", "ECANCELED")  # The second, if it has not begun.
+    assert [request.result for request in uring.finish(*patient)] == [1000] * 3
+    assert sorted(flow.received() + flow.received_so_far()) == sorted(b"".join(flow.sent))
+
+
 @on("virtio", protocol="udp", family="ipv4")
 def test_uring_poll_first_waits_for_pollout(flow, uring):
     """With POLL_FIRST a send waits for POLLOUT, even while the socket would take it."""
@@ -231,12 +250,29 @@ def test_uring_retries_keep_the_control_message(flow, uring):
     assert list(map(len, flow.arrived[plain:])) == [300] * 64
 
 
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_takes_the_message_of_a_32_bit_task(trial, flow):
+    """On a 32-bit task's ring, SENDMSG_ZC reads the msghdr, the iovecs and the cmsg as 32-bit."""
+    flow.guest.require("IA32_EMULATION")
+    uring, data = Ring(trial, trial.worker(), compat=True), flow.memory.generate(600)
+    place = uring.queues.place
+    vectors = place(struct.pack("4I", place(data[:100]), 100, place(data[100:]), 500))
+    control = place(struct.pack("IiiH2x", 14, socket.IPPROTO_UDP, abi.UDP_SEGMENT, 300))
+    header = place(struct.pack("7I", 0, 0, vectors, 2, control, 16, 0))
+    (request,) = uring.finish(uring.send(flow, data, "sendmsg", addr=header))
+    assert (request.result, request.copied) == (600, False)
+    assert flow.received() == data
+    assert list(map(len, flow.arrived)) == [300, 300]
+
+
 @on("virtio", protocol="tcp", family="ipv4")
 def test_uring_short_send_is_notified_after_its_bytes(flow, uring, operation):
-    """A send takes what fits, and its notification waits for those bytes."""
+    """A send takes what fits, its link goes on, and its notification waits for those bytes."""
     with congested(flow, full=False):
-        (taken,) = uring.results(uring.send(flow, LARGE, operation))
+        request = uring.prepare(flow, LARGE, operation, flags=Ring.IO_LINK)
+        taken, linked = uring.results(request, uring.prepare_other())
         assert 0 < taken < LARGE
+        assert linked == 0
         assert uring.notified_so_far() == []
     assert [flow.received()] == flow.sent
 

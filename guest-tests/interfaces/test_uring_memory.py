@@ -1,14 +1,20 @@
 """Registered buffers, the locked-memory limit, and teardown with sends in flight."""
 
+import re
 import socket
 
 import pytest
 
-from zcbed.testing import on
+from zcbed.testing import Pointer, Struct, abi, on
 from zcbed.testing.interfaces import OPERATIONS, Ring, congested, corked, pages_charged_for
 
 UDP_NO_CHECK6_TX, UDP_NO_CHECK6_RX = 101, 102
 HUGE = 2 << 20
+UIO_MAXIOV = 1024
+
+
+def slab_bytes(guest):
+    return int(re.search(r"SUnreclaim: +(\d+)", guest.read("/proc/meminfo"))[1]) << 10
 
 
 @on("virtio", family="ipv4")
@@ -266,3 +272,22 @@ def test_uring_more_requests_than_its_caches_hold(flow, uring, operation, waitin
         assert uring.notified_so_far() == []
     uring.finish()
     assert sorted(flow.received()) == sorted(pool.data)
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_frees_its_copy_of_the_iovecs(flow, uring, guest):
+    """Whether a send succeeds, fails or goes through io-wq, the kernel frees its iovec array."""
+    count, nothing, array = 32, flow.buffer(0), bytes(16 * UIO_MAXIOV)
+    header = uring.queues.place(Struct(abi.MSGHDR, 0, 0, Pointer(array), UIO_MAXIOV, 0, 0, 0))
+
+    def growth(fields, result):
+        before = slab_bytes(guest)
+        sends = [
+            uring.prepare(flow, nothing, "sendmsg", addr=header, **fields) for _ in range(count)
+        ]
+        assert {send.result for send in uring.finish(*sends)} == {result}
+        return slab_bytes(guest) - before
+
+    for ending in (({}, 0), ({"fd": -1}, "EBADF"), ({"flags": Ring.ASYNC}, 0)):
+        # A cache stops growing, and a leak does not.
+        assert any(growth(*ending) < count * len(array) // 2 for _ in range(8)), ending

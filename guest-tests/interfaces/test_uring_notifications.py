@@ -1,11 +1,13 @@
 """When io_uring notifies a zerocopy send, and what the notification says."""
 
+import os
+import signal
 import socket
 import struct
 
 import pytest
 
-from zcbed.testing import PLAIN, Lane, Tap, abi, ids, inet_address, on
+from zcbed.testing import MSG_ZEROCOPY, PLAIN, Lane, Tap, abi, ids, inet_address, on
 from zcbed.testing.interfaces import OPERATIONS, Ring, congested, corked
 
 PATHS = (
@@ -14,6 +16,7 @@ PATHS = (
 )
 """Each clones, segments, copies, pulls or expands a packet in its own way."""
 SO_BINDTOIFINDEX, NO_DEVICE = 62, 1 << 30
+MSG_RING, ALL_TRUE = 40, 0x0101_0101
 
 
 def check_usage_reports(flow, uring, operations):
@@ -122,6 +125,43 @@ def test_uring_is_independent_of_so_zerocopy(new_flow, uring):
 
 
 @on("virtio", family="ipv4")
+def test_uring_plain_send_with_msg_zerocopy_uses_an_id(flow, uring):
+    """A plain SEND with MSG_ZEROCOPY completes on the error queue, whatever the ring did before."""
+    for expected, operation in enumerate(OPERATIONS):
+        uring.finish(uring.send(flow, 1000, operation))
+        buffer = flow.buffer(1000)
+        assert uring.results(uring.prepare_plain(flow.socket, buffer, MSG_ZEROCOPY)) == [1000]
+        flow.sent.append(buffer.data)
+        flow.ledger.issue([buffer])
+        assert ids(flow.completions()) == [expected]
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_send_inherits_nothing_from_other_requests(flow, uring):
+    """Results, reports and charges are right in memory that another opcode has just filled."""
+    litter = dict.fromkeys(("addr", "addr2", "len"), ALL_TRUE)
+    # What exceeds the MTU is copied in the send, so that no packet ever reports on it.
+    for size, fields, copied in ((1000, {}, False), (2000, {}, True), (2000, {"ioprio": 0}, False)):
+        uring.finish(*(uring.prepare_other(MSG_RING, **litter) for _ in range(8)))
+        requests = uring.finish(*uring.send_in_each_way(flow, size, **fields))
+        assert [(request.result, request.copied) for request in requests] == [(size, copied)] * 3
+    assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_notification_has_the_user_data_of_addr3(flow, uring, kernel):
+    """With addr3 a notification has its own user_data, also in a chain or after a failure."""
+    tags = iter(range(1 << 40, 1 << 41))
+    with corked(flow):
+        sent = [uring.send(flow, 100, operation, addr3=next(tags)) for operation in OPERATIONS]
+    if kernel.version < (7, 0) and sent[0].result == "EINVAL":
+        pytest.skip("the kernel lacks a user_data for io_uring's notifications")
+    uring.send(flow, 100, addr3=next(tags), ioprio=1 << 15)
+    assert [request.result for request in uring.finish()] == [100, 100, 100, "EINVAL"]
+
+
+@on("virtio", family="ipv4")
 def test_uring_notifies_an_empty_send(flow, uring):
     """An empty send, which uses no id under MSG_ZEROCOPY, is notified like any other."""
     requests = uring.finish(uring.prepare(flow, 0), uring.prepare(flow, 0, "sendmsg"))
@@ -161,6 +201,19 @@ def test_uring_worker_thread_sends_without_copying(flow, uring):
         assert uring.notified_so_far() == []
         new = b"".join(buffer.rewrite() for buffer in buffers)
     assert flow.received() == new
+
+
+@on("virtio", protocol="udp", family="ipv4")
+def test_uring_worker_thread_posts_the_result_first(trial, flow):
+    """A send that is over within io-wq is notified after its result, however eager its task is."""
+    worker = trial.worker()
+    # The task then preempts its threads as soon as they wake it.
+    policy = os.SCHED_FIFO | os.SCHED_RESET_ON_FORK
+    worker.call("sched_setscheduler", 0, policy, struct.pack("i", 1))
+    uring = Ring(trial, worker)
+    for operation in OPERATIONS:
+        (request,) = uring.finish(uring.prepare(flow, 2000, operation, flags=Ring.ASYNC))
+        assert (request.result, request.copied) == (2000, True)
 
 
 @on("virtio", protocol="udp", family="ipv4")
@@ -258,6 +311,25 @@ def test_uring_notifies_each_ring_that_shares_a_socket(trial, flow, uring):
             sender.send(flow, 100)
     assert [request.notified for request in uring.finish() + other.finish()] == [True] * 4
     assert flow.received() == b"".join(flow.sent)
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_stopped_task_delays_no_other_tasks_notification(trial, flow, uring):
+    """Of two tasks that send through one ring into a corked socket, neither needs the other."""
+    agent, buffer = flow.guest.agent, flow.buffer(200)
+    uring.register(buffer)
+    other = trial.worker()
+    with corked(flow):
+        uring.prepare(flow, buffer[:100], "fixed")
+        assert other.call("io_uring_enter", *uring.queues.publish(), 0, 0, None, 0) == 1
+        own = uring.send(flow, buffer[100:], "fixed")
+        agent.post("kill", other.pid, signal.SIGSTOP)
+        agent.call("wait4", other.pid, None, os.WUNTRACED, None)
+    try:
+        uring.finish(own)
+    finally:
+        agent.call("kill", other.pid, signal.SIGCONT)
+    assert flow.received() == buffer.data
 
 
 @on("virtio", protocol="tcp", family="ipv4")

@@ -56,11 +56,12 @@ def test_uring_vector_shares_every_piece_until_the_notification(flow, uring, for
 @on("loopback", "virtio-no-sg", family="ipv6")
 @pytest.mark.parametrize("form", ["vector", "fixed-sendmsg"])
 def test_uring_vector_survives_a_copy(flow, uring, form):
-    """Where the path copies, each piece arrives in its place, and the notification says so."""
+    """Where the path copies, each piece arrives in its place, and the report says so if asked."""
     pieces = straddling(flow, registered(flow, uring, 4), 4)
     request = uring.send(flow, pieces, form)
     assert flow.received() == joined(pieces)
     assert uring.finish(request)[0].copied == flow.expected().copied
+    assert not uring.finish(uring.send(flow, pieces, form, ioprio=0))[0].copied
 
 
 @on("virtio", protocol="tcp", family="ipv4")

@@ -66,6 +66,16 @@ def test_an_illegal_cqe_is_refused(history, complaint):
     assert ledger.requests[user_data].written_off
 
 
+def test_only_the_notification_has_the_tag():
+    ledger = UringLedger()
+    request = ledger.issue("send", [unmapped_buffer()], tag=99)
+    for wrong, right in ((Cqe(99, *SENT), Cqe(1, *SENT)), (Cqe(1, *NOTIFIED), Cqe(99, *NOTIFIED))):
+        with pytest.raises(KernelFailure, match="the wrong user_data"):
+            ledger.read(wrong)
+        assert ledger.read(right) is request
+    assert request.finished
+
+
 def completion(count, *cookies):
     data = struct.pack(f"I{MAX_COOKIES}I", count, *cookies, *[0] * (MAX_COOKIES - len(cookies)))
     return [ControlMessage(SOL_RDS, ZCOPY_COMPLETION, data)]

@@ -11,7 +11,7 @@ from zcbed.guest.process import Call
 from zcbed.guest.sockets import Descriptor
 
 _DEBUGFS = "/sys/kernel/debug"
-_COUNTDOWN = "/proc/thread-self/fail-nth"
+_COUNTDOWN, _MARK = "/proc/thread-self/fail-nth", "/proc/thread-self/make-it-fail"
 
 
 class Injection(Descriptor):
@@ -37,6 +37,18 @@ class Injection(Descriptor):
         disarming[-1].result()
         # The count may also run out in the copy that the read makes.
         return call, reading.status() > 0 and int(left.data) == 0
+
+    def fail_all(self, name: str, *arguments: Argument) -> Call:
+        """Make a call in which every slab allocation fails, and so each fallback too."""
+        agent = self.process
+        with Descriptor(agent, agent.open(_MARK, os.O_WRONLY).result()) as mark:
+            self._set("failslab", {"task-filter": 1, "times": -1, "probability": 100})
+            agent.sync()  # One small batch, as above.
+            agent.post("write", mark.fd, b"1", 1)
+            call = agent.submit(name, *arguments)
+            agent.call("write", mark.fd, b"0", 1)
+        self._set("failslab", {"probability": 0, "task-filter": 0})
+        return call
 
     @contextlib.contextmanager
     def no_atomic_pages(self, min_order: int = 0) -> Iterator[None]:

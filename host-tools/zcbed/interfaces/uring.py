@@ -44,14 +44,22 @@ class Ring:
     DEFER_TASKRUN = 1 << 12 | 1 << 13
     """With SINGLE_ISSUER, which it needs."""
 
-    def __init__(self, trial: Trial, worker: Worker | None = None, setup_flags: int = 0) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        worker: Worker | None = None,
+        setup_flags: int = 0,
+        *,
+        compat: bool = False,
+    ) -> None:
+        """Only a worker's ring takes `setup_flags`, or with `compat` is that of a 32-bit task."""
         self._trial = trial
         self._guest = guest = trial.guest
         require_zerocopy_sends(guest)
         self._worker = worker
         # From 6.14 the queues themselves count as the user's locked memory.
         if worker:
-            self.queues = Queues(worker, setup_flags)
+            self.queues = Queues(worker, setup_flags, compat=compat)
             self._uid, self._own = worker.call("getuid"), 0
         elif guest in _idle:
             self.queues, self._uid, self._own = _idle.pop(guest)
@@ -87,7 +95,7 @@ class Ring:
         sqe = sqe._replace(ioprio=sqe.ioprio | form)
         if form & FIXED_BUF and "buf_index" not in fields:
             sqe = sqe._replace(buf_index=self._index_of(buffers[0]))
-        request = self.ledger.issue(operation, buffers, bool(sqe.ioprio & REPORT_USAGE))
+        request = self.ledger.issue(operation, buffers, bool(sqe.ioprio & REPORT_USAGE), sqe.addr3)
         if isinstance(target, Sender):
             self._senders[request] = target, b"".join(buffer.data for buffer in buffers)
         return self._push(request, sqe)
@@ -109,10 +117,15 @@ class Ring:
         sqe = Sqe(_SEND, fd=int(sock.fd), addr=buffer.address, len=len(buffer), msg_flags=msg_flags)
         return self._push(self.ledger.issue("plain"), sqe)
 
+    def prepare_other(self, opcode: int = 0, **fields: int) -> Request:
+        """Queue a request that is no send, by default a NOP."""
+        return self._push(self.ledger.issue(f"opcode {opcode}"), Sqe(opcode, **fields))
+
     def cancel(self, request: Request) -> None:
         sqe = Sqe(_ASYNC_CANCEL, addr=request.user_data)
         cancellation = self._push(self.ledger.issue("cancel"), sqe)
-        if self.results(cancellation, request)[0]:
+        # What blocks in io-wq is only signalled, and its cancellation does not count as a success.
+        if self.results(cancellation, request)[0] and request.result != "EINTR":
             raise KernelFailure(f"cancelling {request} failed with {cancellation.result}")
 
     def timeout(self, seconds: float) -> Request:

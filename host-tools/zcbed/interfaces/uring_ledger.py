@@ -19,6 +19,8 @@ class Request:
     buffers: Sequence[Buffer] = field(default=(), repr=False)
     """Empty unless this is a zerocopy send. The result cuts them down to what was taken."""
     reports_usage: bool = field(default=False, repr=False)
+    tag: int = field(default=0, repr=False)
+    """The user_data of its notification, if that has one of its own."""
     result: int | str | None = None
     """A count or the name of an errno, once the first CQE is in."""
     more: bool = False
@@ -40,10 +42,15 @@ class UringLedger:
         self.requests: dict[int, Request] = {}
         self.notified: list[Request] = []
         """In the order of the notifications."""
+        self._tagged: dict[int, Request] = {}
 
-    def issue(self, name: str, buffers: Sequence[Buffer] = (), reports: bool = False) -> Request:
-        request = Request(name, len(self.requests) + 1, buffers, reports)
+    def issue(
+        self, name: str, buffers: Sequence[Buffer] = (), reports: bool = False, tag: int = 0
+    ) -> Request:
+        request = Request(name, len(self.requests) + 1, buffers, reports, tag)
         self.requests[request.user_data] = request
+        if tag:
+            self._tagged[tag] = request
         return request
 
     def unfinished(self) -> list[Request]:
@@ -51,12 +58,14 @@ class UringLedger:
 
     def read(self, cqe: Cqe) -> Request:
         """Judge a CQE, and return the request that it is about."""
-        request = self.requests.get(cqe.user_data)
+        request = self.requests.get(cqe.user_data) or self._tagged.get(cqe.user_data)
         if request is None:
             raise KernelFailure(f"a CQE for no request: {cqe}")
         try:
             if cqe.flags not in ((0, F_MORE, F_NOTIF) if request.buffers else (0,)):
                 raise KernelFailure(f"{request} has a CQE with flags {cqe.flags:#x}")
+            if cqe.user_data != ((cqe.flags == F_NOTIF and request.tag) or request.user_data):
+                raise KernelFailure(f"{request} has the wrong user_data in {cqe}")
             (self._enter_notification if cqe.flags == F_NOTIF else self._enter_result)(request, cqe)
         except KernelFailure:
             request.written_off = True

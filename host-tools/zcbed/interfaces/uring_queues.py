@@ -18,6 +18,7 @@ _GETEVENTS, _EXT_ARG = 0x1, 0x8
 _OFF_SQES = 0x1000_0000
 _UNREGISTER_BUFFERS, _REGISTER_FILES, _PROBE, _REGISTER_BUFFERS2, _BUFFERS_UPDATE = 1, 2, 8, 15, 16
 _SPARSE = 0x1
+_I386_SETUP, _MAP_32BIT = 425, 0x40
 _BUFFER_SLOTS = 256
 _ARENA_SIZE = 1 << 20
 _SQE = struct.Struct("BBHiQQIIQHHHHQQ")
@@ -64,19 +65,26 @@ def waiting_arguments(count: int, seconds: float) -> tuple[Argument, ...]:
 
 
 class Queues:
-    def __init__(self, process: Process, flags: int = 0) -> None:
+    def __init__(self, process: Process, flags: int = 0, *, compat: bool = False) -> None:
+        """A ring that is set up as `compat` takes the structures of i386, from below 4 GiB."""
         self.process = process
+        self._mappings: list[tuple[int, int]] = []
+        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_32BIT * compat
+        self._arena, self._arena_used = self._map(_ARENA_SIZE, private, -1, 0), 0
         parameters = Struct("30I", 0, 0, flags | _SUBMIT_ALL, *[0] * 27)
-        self._fd = process.call("io_uring_setup", ENTRIES, parameters)
+        if compat:
+            address = self.place(parameters)
+            self._fd = process.call("i386_call", _I386_SETUP, ENTRIES, address)
+            parameters.data = process.peek(address, parameters.size)
+        else:
+            self._fd = process.call("io_uring_setup", ENTRIES, parameters)
         fields = parameters.values
         self._cq_entries, self._sq_tail_at, array_at = fields[1], fields[11], fields[16]
         self._cq_head_at, self._cq_tail_at, self._cqes_at = fields[20], fields[21], fields[25]
-        self._mappings: list[tuple[int, int]] = []
         self._rings = self._map(array_at + 4 * ENTRIES, mmap.MAP_SHARED, self._fd, 0)
         self._sqes = self._map(_SQE.size * ENTRIES, mmap.MAP_SHARED, self._fd, _OFF_SQES)
-        self._arena = self._map(_ARENA_SIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         process.poke(self._rings + array_at, struct.pack(f"{ENTRIES}I", *range(ENTRIES)))
-        self._sq_head = self._sq_tail = self._cq_head = self._arena_used = 0
+        self._sq_head = self._sq_tail = self._cq_head = 0
         self.has_buffers = False
 
         # The kernel drops registered files last, so this pipe hangs up when the ring is gone.
