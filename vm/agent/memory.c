@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/kernel-page-flags.h>
+#include <sched.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,6 +34,23 @@ static void drain_lru_batches(void *any_memory)
 	size_t page_size = getpagesize();
 
 	madvise((void *)((uintptr_t)any_memory & -page_size), page_size, MADV_COLD);
+}
+
+/* A page waits in the batch of the CPU that touched it first. */
+static void drain_lru_batches_of_each_cpu(void *any_memory)
+{
+	cpu_set_t allowed, one;
+
+	if (sched_getaffinity(0, sizeof(allowed), &allowed))
+		return;
+	for (int cpu = 0;; cpu++) {
+		CPU_ZERO(&one);
+		CPU_SET(cpu, &one);
+		if (sched_setaffinity(0, sizeof(one), &one))
+			break;
+		drain_lru_batches(any_memory);
+	}
+	sched_setaffinity(0, sizeof(allowed), &allowed);
 }
 
 /* A page that lost a reference too many is freed in silence, which clears its flags. */
@@ -87,7 +105,7 @@ long native_unmap(const long *args)
 				alive++;
 				break;
 			}
-			drain_lru_batches(entries);
+			drain_lru_batches_of_each_cpu(entries);
 			usleep(1000);
 		}
 	}
