@@ -75,6 +75,25 @@ def test_capture_that_cannot_copy_gets_nothing(flow, trial, captures):
     assert [sock.receive() for sock in sockets] == [None] * captures
 
 
+@on("bridge", protocol="udp", family="ipv4")
+def test_failed_capture_leaves_the_packet_shared(flow, trial):
+    """Whichever allocation a capture lacks, it changes only its clone, and keeps no pages."""
+    injection = trial.keep(Injection(trial.guest))
+    trial.keep(Tap(trial.guest, flow.path.device))
+    for nth in itertools.count(1):
+        buffer = flow.buffer(1000)
+        arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)
+        with flow.path.held(device=flow.path.nic_device) as hold:
+            call, failed = injection.fail_nth(nth, "sendto", flow.socket.fd, *arguments)
+            if call.outcome() == "ok":
+                flow.record(call, [buffer], MSG_ZEROCOPY)
+            if hold.packets():
+                assert flow.read_completions() == []
+        flow.completions()
+        if not failed:
+            break
+
+
 @on("loopback", protocol="udp", family="ipv4")
 def test_copy_that_fails_half_way_harms_nothing(flow, trial):
     """Whichever page of a capture's copy is missing, the packet arrives intact and completes."""
@@ -90,6 +109,29 @@ def test_copy_that_fails_half_way_harms_nothing(flow, trial):
             break
     sizes = [len(message.data) for message in iter(capture.receive, None)]
     assert max(sizes) > len(buffer), "the capture saw no packet of several pages"
+
+
+@on("loopback", protocol="udp", family="ipv4")
+def test_copy_that_fails_half_way_frees_its_pages(flow, trial):
+    """Whichever page of a copy is missing, those that it has got so far are freed."""
+    guest, injection, rounds = trial.guest, trial.keep(Injection(trial.guest)), 3
+    for sock in (trial.keep(Tap(guest, flow.path.device)), flow.receiver):
+        sock.reject_everything()
+    buffer = flow.shaped_buffer("many", count=60)
+    arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)
+    before = guest.pages_accounted_for()
+    for _ in range(rounds):
+        for nth in itertools.count(1):
+            call, failed = injection.fail_nth(nth, "sendto", flow.socket.fd, *arguments)
+            if call.outcome() == "ok":
+                flow.record(call, [buffer], MSG_ZEROCOPY)
+            if not failed:
+                break
+    flow.completions()
+    half = rounds * sum(range(len(buffer) // guest.page_size)) // 2
+    guest.patience.until(
+        lambda: before - guest.pages_accounted_for() < max(half, 128), "the pages are never freed"
+    )
 
 
 @on("virtio", protocol="udp")

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from zcbed.testing import Completion, abi, ids, on
+from zcbed.testing import PLAIN, Completion, abi, ids, on
 
 pytestmark = on("virtio", "loopback")
 
@@ -89,6 +89,18 @@ def test_adjacent_pieces_take_one_fragment(flow):
         assert hold.packets() == 1
     assert flow.completions() == [Completion(0, 0, flow.expected().copied)]
     assert flow.received() == buffer.data
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_plain_sends_leave_the_fragments_to_shared_pages(flow):
+    """Consecutive copied sends are joined too, so that pages still fit into their packet."""
+    with flow.path.held() as hold:
+        flow.cork(True)
+        flow.send_each([flow.buffer(10)] * flow.guest.max_skb_frags, PLAIN)
+        flow.send(100)
+        flow.cork(False)
+        assert hold.packets() == 1
+    assert flow.received() == b"".join(flow.sent)
 
 
 def test_pieces_of_different_pages_are_not_joined(flow):

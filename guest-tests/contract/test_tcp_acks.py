@@ -164,14 +164,20 @@ def test_random_acks_complete_exactly_what_they_cover(peer, seed):
         peer.expect_completed(*(id_ for id_, end in enumerate(ends) if end <= offset))
 
 
-def test_mtu_probe_keeps_its_sends_pending(trial, cell, check):
-    """Data that TCP gathers into a path MTU probe is either copied or still pending."""
+def open_for_an_mtu_probe(trial, cell, flags):
+    """Queue two small sends in one packet, and a large one in the next, then open the window."""
     trial.set_sysctl(trial.path.sender, "net.ipv4.tcp_mtu_probing", 2)
     peer = trial.scripted(cell.family, window=0, mss=1400)
-    buffers = [peer.buffer(500) for _ in range(2)]
-    peer.send_each(buffers, MSG_ZEROCOPY | socket.MSG_MORE)
+    buffers = [peer.buffer(500) for _ in flags]
+    peer.send_each(buffers, [each | socket.MSG_MORE for each in flags])
     peer.send(600_000)
     peer.acknowledge(0, window=1 << 16)
+    return peer, buffers
+
+
+def test_mtu_probe_keeps_its_sends_pending(trial, cell, check):
+    """Data that TCP gathers into a path MTU probe is either copied or still pending."""
+    peer, buffers = open_for_an_mtu_probe(trial, cell, [MSG_ZEROCOPY] * 2)
     sizes = [len(data) for _, data in peer.segments()]
     assert sizes[0] > sizes[1], "TCP sent no probe"
     freed = ids(peer.completed_so_far())
@@ -184,3 +190,13 @@ def test_mtu_probe_keeps_its_sends_pending(trial, cell, check):
     check.equal(
         again, "as sent", "the probe was sent again from buffers that had been reported free"
     )
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_mtu_probe_does_not_take_charged_pages_for_pure_ones(trial, cell):
+    """A packet that is charged to TCP's memory keeps its pages and its charge beside a pure one."""
+    peer, _ = open_for_an_mtu_probe(trial, cell, [PLAIN, MSG_ZEROCOPY])
+    sizes = [len(data) for _, data in peer.segments()]
+    peer.read_completions()  # This overwrites what is reported free.
+    peer.acknowledge(0, sack=[(sizes[0], sum(sizes))])
+    assert peer.retransmission(0)[:1000] == b"".join(peer.sent)[:1000]

@@ -1,10 +1,11 @@
 """poll and epoll."""
 
 import select
+import socket
 
 import pytest
 
-from zcbed.testing import Epoll, ids, on
+from zcbed.testing import MSG_ZEROCOPY, Epoll, ids, on
 
 
 @on("virtio", "loopback")
@@ -59,3 +60,13 @@ def test_level_and_oneshot_epoll(flow, trial):
         assert [once.events(), once.events()] == [expected, 0]
     flow.completions()
     assert level.events() == 0
+
+
+@pytest.mark.slow
+@on("virtio", family="ipv4")
+def test_completion_on_another_cpu_is_not_deferred(cpus, flow):
+    """A packet that the NIC frees on another CPU completes, though its own CPU stays idle."""
+    with flow.path.held():
+        for _ in flow.guest.on_each_cpu():
+            flow.send(1000, MSG_ZEROCOPY | socket.MSG_EOR)
+    assert sorted(ids(flow.completions())) == list(range(flow.guest.cpus))

@@ -107,3 +107,12 @@ def test_devmem_alone_is_exempt_from_the_locked_memory_limit(trial, flow, devmem
     if flow.protocol == "tcp":
         flow.guest.limit_locked_memory(0)
         assert flow.try_send(1000, control=UNBOUND) == "EINVAL", "the limit came first"
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_devmem_append_is_exempt_too(trial, flow, devmem):
+    """A send that names a binding adds no charge to the packet that it was to join."""
+    with flow.path.held(), corked(flow):
+        flow.send(100)
+        assert flow.try_send(100, control=UNBOUND) == "EINVAL"
+        trial.expect_locked(pages_charged_for(flow.guest, 100))

@@ -1,6 +1,5 @@
 """Different ways to send on one socket, where they meet in one packet."""
 
-import re
 import socket
 
 import pytest
@@ -34,12 +33,6 @@ def send_and_rewrite(ways, flow, uring=None):
         old, new = buffer.data, buffer.rewrite()
         expected += old if way == "plain" else new
     return expected
-
-
-def pages_accounted_for(guest):
-    """Free, slab and anonymous pages, give or take each CPU's batch. A packet's are neither."""
-    counts = r"(?:nr_free_pages|count:|nr_slab_\w+|nr_anon_pages) +(\d+)"
-    return sum(map(int, re.findall(counts, guest.read("/proc/zoneinfo"))))
 
 
 @on("virtio", protocol="tcp", family="ipv4")
@@ -179,7 +172,7 @@ def test_plain_bytes_after_registered_ones_are_freed(flow, uring, guest):
     rounds, registered, plain = 64, flow.buffer(1), flow.buffer(48_000)
     if flow.protocol == "udp":
         flow.socket.queue_option(socket.IPPROTO_UDP, abi.UDP_SEGMENT, 1000)
-    before = pages_accounted_for(guest)
+    before = guest.pages_accounted_for()
     with flow.path.held() as hold:
         for _ in range(rounds):
             uring.prepare(flow.socket, registered, "fixed", socket.MSG_MORE)
@@ -190,5 +183,5 @@ def test_plain_bytes_after_registered_ones_are_freed(flow, uring, guest):
     uring.finish()
     half = rounds * len(plain) // guest.page_size // 2
     guest.patience.until(
-        lambda: before - pages_accounted_for(guest) < half, "the copied bytes are never freed"
+        lambda: before - guest.pages_accounted_for() < half, "the copied bytes are never freed"
     )

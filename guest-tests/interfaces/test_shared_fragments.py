@@ -188,6 +188,38 @@ def test_pages_that_gro_adds_to_a_plain_packet_mark_it(new_flow, trial, way):
     assert flow.on_wire()[size:] == summed
 
 
+@slow
+@on_tcp
+@pytest.mark.parametrize("plain", [0, 20], ids=["entered", "merged"])
+def test_pages_in_a_frag_list_have_a_mark_of_their_own(new_flow, trial, plain):
+    """pskb_copy() of a head without pages drops its mark, and the list's are still copied."""
+    path = trial.path
+    if Device(path.sender, "cutter").offload("gro"):
+        pytest.skip("veth has GRO on by default, where that does nothing (before 5.13)")
+    path.spoiled = True
+    trial.set_sysctl(path.sender, "net.ipv4.tcp_timestamps", 0)
+    flow, peer = new_flow(), path.peer_station
+    size, segments = flow.segment_size(), 24
+    pulled = 19 * size + 100  # Past all that the head can hold.
+    edit = f"pedit munge offset {40 + pulled - 4} u32 set 0x45444954 pass"
+    copy = f"type filter hook prerouting priority 0; iif merger dup to {peer.ipv4} device br0 drop"
+    path.sender.configure(
+        [
+            f"ip link set merger address {peer.mac}",
+            f"ip neighbor add {peer.ipv4} lladdr {peer.mac} dev br0",
+            f"tc filter add dev merger ingress pref 1 matchall action {edit}",
+            f"nft 'table ip copy {{ chain in {{ {copy}; }}; }}'",
+        ]
+    )
+    with path.held(device=Device(path.sender, "cutter")) as first, marked(flow, Mark.GRO):
+        flow.send_each([size] * plain, PLAIN | socket.MSG_MORE | socket.MSG_EOR)
+        buffer = share("sendfile", flow, (segments - plain) * size)
+        with rewritten_after_the_checksum(flow, buffer, segments) as summed:
+            first.release()
+    sent = b"".join(flow.sent)[: plain * size] + summed
+    assert flow.on_wire()[pulled - 4 :] == b"EDIT" + sent[pulled:]
+
+
 @on_tcp
 @each_way
 def test_both_halves_of_a_split_stay_marked(trial, cell, way):

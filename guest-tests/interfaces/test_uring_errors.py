@@ -1,5 +1,6 @@
 """Sends that io_uring refuses, fails, cancels or retries. The ledger checks each F_MORE."""
 
+import mmap
 import select
 import signal
 import socket
@@ -312,3 +313,22 @@ def test_uring_failed_waitall_reports_what_it_took(flow, uring, operation):
         assert uring.results(linked) == ["ECANCELED"]
         assert request not in uring.notified_so_far()
     assert [flow.received()] == flow.sent
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_uring_waitall_resumes_before_a_fault(trial, cell, uring):
+    """The retry sends the pages that a fault has taken off their packet again."""
+    peer = trial.scripted(cell.family, window=0)
+    # The first packet fills up, and the second takes one piece before the fault.
+    pieces = [*trial.memory.scattered(trial.guest.max_skb_frags + 1, 100), peer.buffer(100)]
+    stream = b"".join(piece.data for piece in pieces)
+    # Enough room for both packets, and too little for the POLLOUT that starts the retry.
+    peer.socket.set_option(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, len(stream))
+    pieces[-1].protect(0)
+    request = uring.send(peer, pieces, "sendmsg", socket.MSG_WAITALL)
+    assert (request.result, peer.unacknowledged()) == (None, len(stream) - 200)
+    pieces[-1].protect(mmap.PROT_READ)
+    peer.acknowledge(0, window=1 << 16)
+    assert uring.results(request) == [len(stream)]
+    assert b"".join(data for _, data in peer.segments()) == stream
+    peer.acknowledge(len(stream))

@@ -112,6 +112,35 @@ def test_local_delivery_copies(vhost, ring, version):
     assert vhost.backs_off(ring)
 
 
+DATAGRAM, IP_HEADERS, FIRST_PART = Frame(1400, routes.LOCAL, protocol="udp4"), 34, 64
+
+
+class Fragment(Frame):
+    """The DATAGRAM's first IP fragment if it is short, and otherwise the rest."""
+
+    def content(self, serial):
+        from scapy.layers.inet import IP
+
+        whole, first = DATAGRAM.content(0), self.size == IP_HEADERS + FIRST_PART
+        header = IP(whole[14:IP_HEADERS])
+        header.flags, header.frag = ("MF", 0) if first else (0, FIRST_PART // 8)
+        header.len = header.chksum = None
+        part = whole[IP_HEADERS:][:FIRST_PART] if first else whole[IP_HEADERS + FIRST_PART :]
+        return whole[:14] + bytes(header / part)
+
+
+def test_reassembly_takes_no_pages_from_a_returned_frame(vhost, ring):
+    """A shared IP fragment that joins a copied one is copied too, or keeps its descriptor."""
+    receiver = vhost.udp_socket()
+    # The fragment that comes last is cloned, and one with a linear payload is never merged.
+    ring.send(
+        Fragment(DATAGRAM.size - FIRST_PART, routes.LOCAL, Header(hdr_len=IP_HEADERS)),
+        Fragment(IP_HEADERS + FIRST_PART, routes.LOCAL),
+    )
+    ring.outstanding()  # This overwrites what is returned.
+    assert receiver.next_message().data == DATAGRAM.content(0)[42:]
+
+
 def test_unread_protocol_socket_pins_nothing(vhost, ring):
     """A packet socket that is a frame's only receiver gets a copy."""
     receiver = vhost.packet_socket(vhost.network.local, ETHERTYPE)
@@ -146,6 +175,21 @@ def test_routing_copies_before_6_17(vhost, ring, kernel):
         ring.rewrite()
         assert sent.returned != shares
     assert vhost.wire(1)[0][GOODCOPY_LEN:] == (sent.new_data if shares else sent.data)[128:]
+
+
+@only("tap")
+def test_duplicate_copies(vhost, ring, trial):
+    """pskb_copy() copies a frame first, so that neither it nor its twin keeps the descriptor."""
+    trial.guest.require("NF_TABLES", "NFT_DUP_IPV4")
+    run = vhost.network.namespace.run
+    rule = f"type filter hook forward priority 0; dup to {routes.BEYOND};"
+    run("nft", f"table ip twins {{ chain routed {{ {rule} }}; }}")
+    trial.defer(run, "nft", "delete table ip twins")
+    with vhost.hold() as hold:
+        [sent] = ring.send(Frame(to=routes.LOCAL, protocol="routed"))
+        vhost.await_held(hold, 2)
+        assert ring.outstanding() == []
+    assert [frame[GOODCOPY_LEN:] for frame in vhost.wire(2)] == [sent.data[GOODCOPY_LEN:]] * 2
 
 
 def test_vlan_stays_shared(vhost, ring):
@@ -211,6 +255,32 @@ def test_gro_does_not_merge_shared_frames(vhost, guest, check):
         vhost.guest.patience.until(hold.packets, "NAPI never passed the frames on")
         check.equal(hold.packets(), 4, "GRO merged frames that vhost shares")
         check.equal(len(ring.outstanding()), 4, "vhost returned frames that are held")
+
+
+@pytest.mark.slow
+@only("tap")
+def test_segmentation_copies_each_frame_of_a_gro_list(vhost, guest):
+    """skb_segment() copies the frames in a list, as it does the list's head."""
+    guest.require(*routes.MIRRED, "NET_ACT_PEDIT")
+    backend = vhost.new_backend(mode=TapMode.NAPI)
+    name = backend.device.name
+    backend.device.set_offloads(**{"rx-gro-list": True})
+    # A pull into the second frame, after which the list cannot simply be taken apart.
+    pull = "matchall action pedit munge offset 1500 u8 preserve"
+    backend.device.namespace.configure(
+        [f"tc qdisc add dev {name} ingress", f"tc filter add dev {name} ingress {pull}"]
+    )
+    ring = vhost.ring(backend)
+    frames = [Frame(1054, routes.NO_TSO, tcp_offload(), "tcp4", 1000 * n) for n in range(4)]
+    with vhost.hold() as hold:
+        with vhost.hold(routes.NO_TSO) as before:
+            sent = ring.send(*frames)
+            guest.patience.until(before.packets, "NAPI never passed the frames on")
+            if before.packets() > 1:
+                pytest.skip("GRO makes no list of TCP segments (6.10)")
+        vhost.await_held(hold, len(frames))
+        assert ring.outstanding() == []
+    assert [f[TCP_HEADERS:] for f in vhost.wire(4)] == [s.data[TCP_HEADERS:] for s in sent]
 
 
 @only("tap")

@@ -68,6 +68,13 @@ def test_refused_frame_waits_its_turn(vhost, ring, check):
 
 
 @zerocopy_on
+def test_frame_that_faults_in_its_copied_prefix_is_refused(vhost, ring, check):
+    """A frame whose prefix cannot be read is dropped, and not sent with the kernel's old bytes."""
+    ring.send(Frame(200, header=Header(hdr_len=290), flaw=Flaw.UNMAPPED), Frame())
+    blocked(vhost, ring, check)
+
+
+@zerocopy_on
 def test_hdr_len_just_past_the_frame_is_refused(vhost, ring, check):
     """A frame is dropped if its hdr_len exceeds it by one byte, which would be made up."""
     ring.send(Frame(header=Header(1401), lost=True))

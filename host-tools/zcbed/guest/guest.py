@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import resource
 import struct
 from collections.abc import Iterator
@@ -131,6 +132,11 @@ class Guest:
     def mount_host(self, tag: str, directory: str) -> None:
         options = "trans=virtio,version=9p2000.L,access=any,msize=524288,cache=loose"
         self.agent.post("mount", tag, directory, "9p", _MS_RDONLY, options)
+
+    def pages_accounted_for(self) -> int:
+        """Free, slab and anonymous pages, give or take each CPU's batch. A packet's are neither."""
+        counts = r"(?:nr_free_pages|count:|nr_slab_\w+|nr_anon_pages) +(\d+)"
+        return sum(map(int, re.findall(counts, self.read("/proc/zoneinfo"))))
 
     def new_uid(self) -> int:
         """Return a user that nothing has been charged to yet."""
