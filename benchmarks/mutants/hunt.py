@@ -17,7 +17,7 @@ def survey(suite: Suite, record: Record, known: set[str], share: int, shares: in
     tests = [test for test in suite.items if test not in known]
     for test in tests[len(tests) * share // shares : len(tests) * (share + 1) // shares]:
         result = suite.run(test, NO_MUTANT)
-        found = Survey(result.outcome, result.seconds, [*suite.reached], [*suite.reached_at_boot])
+        found = Survey(result.outcome, suite.seconds, [*suite.reached], [*suite.reached_at_boot])
         record.add(test=test, survey=asdict(found))
 
 

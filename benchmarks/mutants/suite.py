@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Generator
 from types import SimpleNamespace
 from typing import cast
@@ -49,6 +50,8 @@ class Suite:
         self.reached: set[int] = set()
         """By the last test that ran without a mutant."""
         self.reached_at_boot: set[int] = set()
+        self.seconds = 0.0
+        """Of the last test, without the making of its guest and path."""
 
     def carry_out(self) -> None:
         os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -76,12 +79,13 @@ class Suite:
             arguments = (*self._spec.boot_arguments, f"zcbed_mutant={boot_mutant}")
             lab.spec = dataclasses.replace(self._spec, boot_arguments=arguments)
             self.discard_guest()
-        self._mutant, self.last_place = mutant, self.place(test)
+        self._mutant, self.last_place, self._start = mutant, self.place(test), time.monotonic()
         # This stands for a next test that shares no fixture, but can use the path again.
         following = SimpleNamespace(listchain=lambda: [item.session])
         if hasattr(item, "callspec"):
             following.callspec = item.callspec
         item.ihook.pytest_runtest_protocol(item=item, nextitem=cast(pytest.Item, following))
+        self.seconds = round(time.monotonic() - self._start, 3)
         return item.stash[RESULT]
 
     @property
@@ -123,7 +127,7 @@ class Suite:
                 self._take_reached(guest)
             if self._mutant:
                 guest.write(_SWITCH, str(self._mutant))
-            guest.patience.seconds = self._wait
+            guest.patience.seconds, self._start = self._wait, time.monotonic()
             guest.patience.hang_seconds = _HANG_WAITS * self._wait
         return value
 
