@@ -111,6 +111,21 @@ def test_accepted_socket_starts_afresh(new_flow, trial, inherited):
         assert client.next_message().data == accepted.sent[0]
 
 
+@on("virtio", protocol="tcp", family="ipv4")
+def test_listener_hands_down_no_ids_of_its_own(flow, trial):
+    """A listener keeps the counter and the notifications of its earlier connection to itself."""
+    flow.send(1000)
+    flow.wait_until_idle()
+    flow.disconnect()
+    flow.socket.pending_error()
+    if flow.guest.agent.submit("listen", flow.socket.fd, 1).outcome() == "EINVAL":
+        pytest.skip("the kernel lets no socket listen that was once connected")
+    trial.keep(flow.path.peer.socket(AF_INET, SOCK_STREAM)).queue_connect(flow.own_address)
+    accepted = trial.sender(flow.socket.queue_accept())
+    accepted.send(1000)
+    assert accepted.completions() == flow.completions() == [Completion(0, 0, copied=False)]
+
+
 @on("virtio", protocol="udp")
 def test_raw_socket_ignores_the_flag(flow, trial):
     """The shared append code copies for a raw socket, whatever the flags."""

@@ -9,13 +9,13 @@ import struct
 
 import pytest
 
-from zcbed.testing import PLAIN, abi, on
+from zcbed.testing import PLAIN, abi, inet_address, on
 from zcbed.testing.interfaces import SHARING_WAYS, corked, share
 
 ESP_IN_UDP = 2
 FIRST_FRAGMENT = {"ipv4": 1472, "ipv6": 1440}
 """Its payload. One plain byte more, and skb_try_coalesce() would refuse the next fragment."""
-SOL_TLS, TLS_TX, TLS_RX, AES_GCM_128 = 282, 1, 2, 51
+SOL_TLS, TLS_TX, TLS_RX, TLS_TX_ZEROCOPY_RO, AES_GCM_128 = 282, 1, 2, 3, 51
 TLS_VERSIONS = {"1.2": (0x0303, 29), "1.3": (0x0304, 22)}
 """Each one's number, and the bytes that it adds to a record."""
 
@@ -107,11 +107,66 @@ def test_esp_encrypts_into_a_copy_of_spliced_pages(flow):
     assert flow.received() == b"".join(flow.sent)
 
 
+@on("ipsec-transport", protocol="udp", family="ipv4")
+def test_esp_takes_a_datagram_that_was_built_for_a_plain_route(flow, uring):
+    """A shared datagram that netfilter reroutes into ESP keeps its pages' content and counts."""
+    flow.socket.queue_option(socket.SOL_SOCKET, abi.SO_NO_CHECK, 1)  # A checksum would copy it.
+    sender, peer, elsewhere = flow.path.sender, flow.path.peer_station.ipv4, "192.0.2.100"
+    # A tunnel's headroom has space for ESP's header, so no pskb_expand_head() comes first.
+    flow.guest.require("VXLAN")
+    tunnel = "ip link add roomy up type vxlan id 1 dstport 4789"
+    sender.configure([tunnel, f"ip route add {elsewhere} dev roomy"])
+    address = inet_address(elsewhere, flow.peer_port)
+    try:
+        with flow.path.firewall(f"ip daddr {elsewhere} ip daddr set {peer}", kind="route"):
+            # Several pages, since the audit can miss a single one that is freed too early.
+            ways = ["send", "sendmsg", *["fixed"] * 16]
+            requests = uring.finish(*(uring.prepare(flow, 1000, w, address=address) for w in ways))
+            flow.send(1000, address=address)
+    finally:
+        # Not deferred: a new process could take a wrongly freed page before the audit sees it.
+        sender.configure(["ip link delete roomy"])
+    assert [request.result for request in requests] == [1000] * len(ways)
+    assert flow.received() == b"".join(flow.sent)
+
+
 def start_tls(flow, sock, direction, version):
     flow.guest.require("TLS")
     sock.set_option(socket.IPPROTO_TCP, abi.TCP_ULP, b"tls")
     settings = struct.pack("HH36x", TLS_VERSIONS[version][0], AES_GCM_128)
     sock.set_option(SOL_TLS, direction, settings)
+
+
+@on("virtio", protocol="tcp", family="ipv4")
+def test_tls_has_the_callers_pages_only_during_the_send(flow):
+    """kTLS encrypts a plain send straight from its pages, and lets go of them even on a fault."""
+    start_tls(flow, flow.socket, TLS_TX, "1.3")
+    start_tls(flow, flow.receiver, TLS_RX, "1.3")
+    buffer = flow.buffer(20_000, offset=-20_000 % flow.guest.page_size)  # Two records.
+    with flow.path.held():
+        assert flow.try_send(buffer[-100:].overrun(1), PLAIN) == "EFAULT"
+        flow.send(buffer, PLAIN)
+        buffer.rewrite()
+    assert flow.received() == flow.sent[0]
+
+
+@pytest.mark.slow
+@on("virtio", protocol="tcp", family="ipv4")
+def test_tls_zerocopy_option_shares_nothing_in_software(flow):
+    """TLS_TX_ZEROCOPY_RO reads back as it was set, and without a NIC's cipher changes nothing."""
+    start_tls(flow, flow.socket, TLS_TX, "1.3")
+    start_tls(flow, flow.receiver, TLS_RX, "1.3")
+    if flow.socket.try_option(SOL_TLS, TLS_TX_ZEROCOPY_RO, 0) == "ENOPROTOOPT":
+        pytest.skip("the kernel lacks TLS_TX_ZEROCOPY_RO (5.19)")
+    for value in (1, 0):
+        flow.socket.set_option(SOL_TLS, TLS_TX_ZEROCOPY_RO, value)
+        assert flow.socket.try_option(SOL_TLS, TLS_TX_ZEROCOPY_RO, 2) == "EINVAL"
+        assert flow.socket.option(SOL_TLS, TLS_TX_ZEROCOPY_RO) == value
+        with flow.path.held() as hold:
+            buffer = share("sendfile", flow, 1000)
+            flow.guest.patience.until(lambda: hold.packets() > 0, "no record reached the hold")
+            buffer.rewrite()
+        assert flow.received() == flow.sent[-1]
 
 
 @pytest.mark.slow

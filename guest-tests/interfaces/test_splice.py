@@ -1,14 +1,17 @@
 """sendfile and vmsplice, which share pages as MSG_ZEROCOPY does but promise less."""
 
 import functools
+import mmap
+import socket
 
 import pytest
 
-from zcbed.testing import Device, Tap, ids, on
+from zcbed.testing import Device, Struct, Tap, ids, on
 from zcbed.testing.interfaces import SHARING_WAYS, sendfile, share, vmsplice
 from zcbed.testing.vhost import links
 
 SPLICE_F_GIFT = 0x8
+TCP_ZEROCOPY_RECEIVE = 35
 SPLICES = (sendfile, vmsplice, functools.partial(vmsplice, flags=SPLICE_F_GIFT))
 
 
@@ -42,6 +45,31 @@ def test_an_empty_send_queue_does_not_free_spliced_pages(flow):
     old = flagged.data
     flagged.rewrite()
     assert b"".join(buffer.rewrite() for buffer in spliced) + old == flow.received()
+
+
+@on("loopback", protocol="tcp", family="ipv4")
+@pytest.mark.parametrize("way", SHARING_WAYS)
+def test_receiver_never_maps_the_senders_pages(trial, flow, way):
+    """TCP_ZEROCOPY_RECEIVE maps the copy of a MSG_ZEROCOPY send, and no page that was spliced."""
+    agent, fd, size = flow.guest.agent, flow.receiver.fd, flow.guest.page_size
+    if size > 4 * flow.segment_size():
+        pytest.skip("a page is larger than a connection's first packet")
+    trial.set_sysctl(flow.path.sender, "net.ipv4.tcp_min_tso_segs", 4)
+    window = agent.call("mmap", None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+    trial.defer(agent.post, "munmap", window, size)
+    buffer = share(way, flow, size)
+    flow.wait_until_idle()
+    request = Struct("QII", window, size, 0)
+    option = (socket.IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE, request, Struct("i", request.size))
+    agent.call("getsockopt", fd, *option)
+    _, mapped, left_to_read = request.values
+    if way == "zerocopy":
+        assert (mapped, left_to_read) == (size, 0)
+        buffer.rewrite()
+        assert agent.peek(window, size) == flow.sent[0]
+    else:
+        assert (mapped, left_to_read) == (0, size)
+        assert flow.received() == buffer.data
 
 
 @on("virtio", protocol="tcp", family="ipv4")

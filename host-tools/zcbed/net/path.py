@@ -167,10 +167,10 @@ class NetworkPath:
         nics.resize_ring(self.guest, self._own_nic(), self.nic_device, size)
 
     @contextlib.contextmanager
-    def firewall(self, *rules: str, family: str = "inet") -> Iterator[None]:
-        """Apply nftables rules to all that the sender sends."""
+    def firewall(self, *rules: str, family: str = "inet", kind: str = "filter") -> Iterator[None]:
+        """Apply nftables rules to all that the sender sends, in a chain of this kind."""
         self.guest.require("NF_TABLES")
-        chain = "\n".join(("type filter hook output priority 0", *rules))
+        chain = "\n".join((f"type {kind} hook output priority 0", *rules))
         table = f"table {family} zcbed {{\nchain out {{\n{chain}\n}}\n}}\n"
         self.sender.run("nft", "-f", "-", stdin=table)
         try:

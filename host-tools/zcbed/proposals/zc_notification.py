@@ -10,10 +10,11 @@ from zcbed.errors import KernelFailure
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call
 from zcbed.guest.sockets import ControlMessage, inet_address, message_header, pack_control
+from zcbed.interfaces.caller import Caller
 from zcbed.proposals import lacking
 from zcbed.zerocopy.abi import MSG_ZEROCOPY, SO_ZEROCOPY
 from zcbed.zerocopy.ledger import Completion
-from zcbed.zerocopy.memory import Buffer, Memory
+from zcbed.zerocopy.memory import Buffer
 from zcbed.zerocopy.sender import Sender
 from zcbed.zerocopy.trial import Trial
 
@@ -23,8 +24,6 @@ TYPES: dict[Variant, int] = {"inline": 0x7A00, "address": 0x7A01}
 
 _COUNT, _ELEMENT, _ADDRESS = struct.Struct("I"), struct.Struct("IIB3s"), struct.Struct("QQ")
 _UNWRITTEN = b"\xee"
-_I386_CALLS = {"sendmmsg": 345, "sendmsg": 370}
-_BELOW_4_GIB = 0x4000_0000
 
 
 def _info_size(capacity: int) -> int:
@@ -62,11 +61,8 @@ class Mailbox:
     ) -> None:
         """`before` and `after` are other control messages. With `compat`, the caller is 32-bit."""
         self._sender, self._capacity, self._page = sender, capacity, trial.guest.page_size
-        self._word, self._memory = "Q", trial.memory
-        if compat:
-            trial.guest.require("IA32_EMULATION")
-            self._word, self._memory = "I", Memory(trial.guest, _BELOW_4_GIB)
-            trial.defer(self._memory.release, None)
+        self._caller = Caller(trial, compat)
+        word, self._memory = self._caller.word, self._caller.memory
         self._pages = self._memory.map(3 * self._page)
         self._pages.write(_UNWRITTEN * len(self._pages))
         self._start, size = 2 * self._page - _info_size(1), _info_size(capacity)
@@ -76,8 +72,8 @@ class Mailbox:
 
         data = empty if variant == "inline" else _ADDRESS.pack(self.address, size)
         ours = ControlMessage(socket.SOL_SOCKET, TYPES[variant], data)
-        control = pack_control([*before, ours, *after], self._word)
-        lead = len(pack_control(before, self._word)) + struct.calcsize(f"{self._word}ii")
+        control = pack_control([*before, ours, *after], word)
+        lead = len(pack_control(before, word)) + struct.calcsize(f"{word}ii")
         start = self._start - lead if variant == "inline" else 0
         self.control = self._pages[start:][: len(control)]
         self.control.write(control)
@@ -139,15 +135,5 @@ class Mailbox:
         rest.mapping.process.call("madvise", rest.address, self._page, mmap.MADV_DONTNEED)
 
     def _submit(self, name: str, payloads: Sequence[Buffer], *arguments: int) -> Call:
-        """Lay out an mmsghdr, which begins with a msghdr, for each payload, and queue the call."""
-        vector, header = struct.Struct(2 * self._word), struct.Struct(8 * self._word)
-        vectors = self._memory.buffer(b"".join(vector.pack(p.address, len(p)) for p in payloads))
-        places = range(vectors.address, vectors.address + len(vectors), vector.size)
-        control = self.control.address, len(self.control)
-        headers = b"".join(header.pack(0, 0, place, 1, *control, 0, 0) for place in places)
-        sock, address = self._sender.socket, self._memory.buffer(headers).address
-        if self._word == "Q":
-            return sock.process.submit(name, sock.fd, address, *arguments)
-        call = sock.process.submit("i386_call", _I386_CALLS[name], sock.fd, address, *arguments)
-        call.name = f"32-bit {name}"
-        return call
+        headers = self._caller.headers(payloads, self.control)
+        return self._caller.submit(name, self._sender.socket, headers, *arguments)

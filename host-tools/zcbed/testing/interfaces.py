@@ -1,5 +1,6 @@
 """What a test of io_uring, AF_XDP or another interface imports. See docs/interfaces.md."""
 
+from zcbed.interfaces.caller import Caller
 from zcbed.interfaces.congestion import congested, corked
 from zcbed.interfaces.devmem import DeviceMemory
 from zcbed.interfaces.rds import RdsFlow
@@ -14,6 +15,7 @@ from zcbed.zerocopy.memlock import pages_charged_for
 __all__ = [
     "OPERATIONS",
     "SHARING_WAYS",
+    "Caller",
     "DeviceMemory",
     "RdsFlow",
     "Ring",
