@@ -17,19 +17,6 @@ PACKETS = {
 }
 
 
-def slab_objects(guest, *caches):
-    """The objects in use in each cache. Only `slub_debug` keeps a cache apart and exact."""
-    guest.require("SLUB_DEBUG")
-    for name in caches if "KASAN" in (guest.kernel.config or {}) else ():
-        # KASAN's quarantine keeps freed objects counted, until their cache is shrunk.
-        guest.write(f"/sys/kernel/slab/{name}/shrink", "1")
-    rows = map(str.split, guest.read("/proc/slabinfo").splitlines()[2:])
-    counts = {name: int(active) for name, active, *_ in rows if name in caches}
-    if merged := set(caches) - set(counts):
-        pytest.skip(f"/proc/slabinfo does not list {', '.join(sorted(merged))}")
-    return counts
-
-
 @on("virtio", protocol="tcp", family="ipv4")
 @pytest.mark.parametrize("ending", ["purged", "split", "trimmed"])
 @pytest.mark.parametrize("shape", PACKETS)
@@ -68,7 +55,7 @@ def test_trackers_and_users_are_freed(trial, cell, fate):
     """No end of a send leaks its tracker, or its reference to the user."""
     guest, agent, rounds = trial.guest, trial.guest.agent, 200
     address = inet_address("127.0.0.1", 9)
-    before = slab_objects(guest, "skbuff_head_cache", "uid_cache")
+    before = guest.slab_objects("skbuff_head_cache", "uid_cache")
     guest.limit_locked_memory(0 if fate == "refused" else 1 << 20)
     flags = MSG_ZEROCOPY | (socket.MSG_MORE if fate == "closed" else 0)
     sends = []
@@ -83,7 +70,7 @@ def test_trackers_and_users_are_freed(trial, cell, fate):
     assert {send.outcome() for send in sends} == {expected}
 
     def grown():
-        after = slab_objects(guest, *before)
+        after = guest.slab_objects(*before)
         return [name for name in before if after[name] - before[name] > rounds * 3 // 4]
 
     guest.patience.until(lambda: not grown(), lambda: f"objects leak from {grown()}")

@@ -6,7 +6,16 @@ import socket
 
 import pytest
 
-from zcbed.testing import MSG_ZEROCOPY, PLAIN, Out, Pointer, Struct, abi, parse_control
+from zcbed.testing import (
+    MSG_ZEROCOPY,
+    PLAIN,
+    Out,
+    Pointer,
+    Struct,
+    abi,
+    inet_address,
+    parse_control,
+)
 from zcbed.testing.interfaces import RdsFlow, pages_charged_for
 
 COOKIE = 0xC00C1E00
@@ -107,6 +116,59 @@ def test_rds_failed_send_returns_no_cookie(trial, rds):
     assert (rds.read_batches(), rds.receiver.receive()) == ([], None)
 
 
+def test_rds_refuses_other_flags_and_transports(trial, rds, guest):
+    """Zerocopy out of band, or on the loop transport, gives EOPNOTSUPP. A copy needs no TCP."""
+    buffer = trial.memory.buffer(1000)
+    assert rds.queue_send([buffer], COOKIE, MSG_ZEROCOPY | socket.MSG_OOB).outcome() == "EOPNOTSUPP"
+    # A socket that names no transport gets the one that its address prefers.
+    with guest.initial_namespace.socket(socket.AF_RDS, socket.SOCK_SEQPACKET) as looped:
+        looped.queue_option(socket.SOL_SOCKET, abi.SO_ZEROCOPY, 1)
+        looped.queue_bind(inet_address("127.0.0.1", 0))
+        send = guest.agent.submit("sendmsg", looped.fd, rds.header([buffer], COOKIE), MSG_ZEROCOPY)
+        assert send.outcome() == "EOPNOTSUPP"
+        looped.send(b"plain", PLAIN, rds.peer_address)
+        assert rds.received() == b"plain"
+        assert looped.receive() is None
+
+
+def test_rds_gives_huge_pages_back(trial, rds):
+    """A message from the tail of one huge page and the head of the next lets go of both."""
+    huge = trial.huge_pages(2)
+    buffer = huge[len(huge) // 2 - 10_000 :][:20_000]
+    buffer.write(trial.memory.generate(len(buffer)))
+    rds.send(COOKIE, buffer)
+    assert buffer.rewrite() == rds.received()
+    assert rds.cookies() == [COOKIE]
+
+
+@pytest.mark.usefixtures("cpus")  # Its guest counts and poisons kmalloc-64.
+@pytest.mark.parametrize("fate", ["read", "merged", "closed", "failed"])
+def test_rds_frees_the_entry_of_each_cookie(trial, rds, guest, fate):
+    """A send's entry is freed whether its cookie is read, joins a batch, or never comes back."""
+    count, pool = 4 * MAX_COOKIES, trial.memory.buffer(guest.page_size)
+    before = guest.slab_objects("kmalloc-64")["kmalloc-64"]
+
+    def kept():
+        return guest.slab_objects("kmalloc-64")["kmalloc-64"] - before
+
+    if fate == "failed":
+        # While the pages are pinned, after that, and before.
+        sends = [rds.queue_send([pool.overrun(1)], COOKIE) for _ in range(count)]
+        sends += [rds.queue_send([pool], b"123") for _ in range(count)]
+        guest.limit_locked_memory(0)
+        sends += [rds.queue_send([pool], COOKIE) for _ in range(count)]
+        assert {send.outcome() for send in sends} == {"EFAULT", "EINVAL", "ENOMEM"}
+    else:
+        for cookie in range(count):
+            rds.send(cookie, pool[cookie:][:1])
+            rds.received()
+            if fate == "read" or (fate == "merged" and len(rds.ledger.pending) == MAX_COOKIES):
+                rds.cookies()
+    if fate == "closed":
+        rds.socket.close()
+    guest.patience.until(lambda: kept() < count // 2, lambda: f"{kept()} entries leak")
+
+
 def test_rds_charges_locked_memory_until_the_completion(trial, rds, guest):
     """A send is charged as MSG_ZEROCOPY is, gives ENOMEM at the limit, and is refunded unread."""
     buffer = trial.memory.buffer(3 * guest.page_size)
@@ -128,11 +190,13 @@ def test_rds_cookie_returns_when_the_receiver_closes(trial, rds):
 
 
 def test_rds_data_outlives_its_sender(trial, rds):
-    """After close and munmap, with a cookie unread, a delivered message is still intact."""
-    rds.send(COOKIE, trial.memory.buffer(1000))
-    rds.received()
+    """After close and munmap, with cookies unread, a delivered message is still intact."""
+    # A full batch, so that the last cookie needs a new entry in the list that the close emptied.
+    for cookie in range(MAX_COOKIES):
+        rds.send(cookie, trial.memory.buffer(10))
+        rds.received()
     buffer = trial.memory.buffer(1000)
-    rds.send(COOKIE + 1, buffer)
+    rds.send(COOKIE, buffer)
     rds.guest.patience.until(lambda: rds.receiver.poll(select.POLLIN), "RDS did not deliver")
     rds.socket.close()
     buffer.unmap()

@@ -129,6 +129,18 @@ class Guest:
             self.run("modprobe", "-a", *absent)
             self._loaded.update(absent)
 
+    def slab_objects(self, *caches: str) -> dict[str, int]:
+        """The objects in use in each cache. Only `slub_debug` keeps a cache apart and exact."""
+        self.require("SLUB_DEBUG")
+        for name in caches if "KASAN" in (self.kernel.config or {}) else ():
+            # KASAN's quarantine keeps freed objects counted, until their cache is shrunk.
+            self.write(f"/sys/kernel/slab/{name}/shrink", "1")
+        rows = map(str.split, self.read("/proc/slabinfo").splitlines()[2:])
+        counts = {name: int(active) for name, active, *_ in rows if name in caches}
+        if merged := set(caches) - set(counts):
+            raise MissingFeature(f"/proc/slabinfo does not list {', '.join(sorted(merged))}")
+        return counts
+
     def mount_host(self, tag: str, directory: str) -> None:
         options = "trans=virtio,version=9p2000.L,access=any,msize=524288,cache=loose"
         self.agent.post("mount", tag, directory, "9p", _MS_RDONLY, options)
