@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from mutants.record import Record, Survey
+from mutants.record import SOUND, Record, Survey
 from mutants.sites import Mutant
 from mutants.suite import NO_MUTANT, Suite
 
 _LIKELY, _LEAST_WAIT = 4, 1.0
-_SOUND = ("pass", "known")
 
 
 def survey(suite: Suite, record: Record, known: set[str], share: int, shares: int) -> None:
@@ -29,6 +28,9 @@ class Hunter:
     def hunt(self, mutant: Mutant, seconds: float) -> None:
         """Try its tests for about so long: those that it has not met yet, or that -k names."""
         tests, from_boot = self._record.tests_for(mutant.number)
+        if self._suite.keyword and self._suite.items.keys().isdisjoint(tests):
+            # A forced condition also loses its side effects, where it has that value anyway.
+            tests, from_boot = self._record.sound_tests(), False
         # In a shared guest, a field that it leaves unset may still have the right value.
         from_boot |= mutant.number in self._record.seconds and " drops " in mutant.name
         start, survived, caught_by = time.monotonic(), [], None
@@ -52,7 +54,7 @@ class Hunter:
             return suite.run(test, mutant, wait, from_boot=from_boot).outcome == "fail"
 
         def is_sound() -> bool:
-            return suite.run(test, NO_MUTANT, wait).outcome in _SOUND
+            return suite.run(test, NO_MUTANT, wait).outcome in SOUND
 
         if (from_boot or not likely) and not fails():
             return False

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+SOUND = ("pass", "known")
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -34,9 +36,12 @@ class Record:
             file.write(f"\n{json.dumps(fact)}".encode())
         self._learn(fact)
 
+    def sound_tests(self) -> list[str]:
+        return [test for test, survey in self.surveys.items() if survey.outcome in SOUND]
+
     def tests_for(self, mutant: int) -> tuple[list[str], bool]:
         """The tests that it may fail, and whether only their boot reaches it."""
-        sound = {t: s for t, s in self.surveys.items() if s.outcome in ("pass", "known")}
+        sound = {test: self.surveys[test] for test in self.sound_tests()}
         if tests := [test for test, survey in sound.items() if mutant in survey.reached]:
             return tests, False
         return [test for test, survey in sound.items() if mutant in survey.reached_at_boot], True
