@@ -137,3 +137,10 @@ def test_a_kernel_that_returns_one_refused_descriptor_owes_them_all():
         ledger.check_refused()
     ledger.read(0)
     ledger.check_refused()
+
+
+def test_a_breach_that_never_ends_stops_its_reader():
+    check = Checks()
+    with pytest.raises(KernelFailure, match="the same cookie"):
+        for _ in range(10_000):
+            check.breach("the same cookie")

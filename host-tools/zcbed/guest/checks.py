@@ -10,7 +10,7 @@ from zcbed.guest.channel import GuestLost
 from zcbed.guest.process import GuestError
 
 _SHOWN_LIMIT = 2000
-_BREACHES_LIMIT = 20
+_BREACHES_LIMIT, _RECORDED_LIMIT = 20, 500
 
 
 def describe_comparison(got: object, wanted: object) -> str:
@@ -39,6 +39,8 @@ class Checks:
         return False
 
     def breach(self, what: str) -> None:
+        if len(self.failures) >= _RECORDED_LIMIT:
+            raise KernelFailure(what)  # A kernel that repeats itself would be read for ever.
         self.failures.append(KernelFailure(what))
 
     def raise_first(self) -> None:
