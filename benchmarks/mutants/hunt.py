@@ -9,7 +9,7 @@ from mutants.record import SOUND, Record, Survey
 from mutants.sites import Mutant
 from mutants.suite import NO_MUTANT, Suite
 
-_LIKELY, _LEAST_WAIT = 4, 1.0
+_LIKELY, _LEAST_WAIT, _SECONDS_FOR_BOOTS = 4, 1.0, 60
 
 
 def survey(suite: Suite, record: Record, known: set[str], share: int, shares: int) -> None:
@@ -39,6 +39,8 @@ class Hunter:
                 caught_by = test
                 break
             survived.append(test)
+            if time.monotonic() - start > seconds + _SECONDS_FOR_BOOTS:
+                break
         spent = round(time.monotonic() - start, 2)
         self._record.add(
             mutant=mutant.number, survived=survived, caught_by=caught_by, seconds=spent
