@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := host-tools/install-packages
 SERIES := 5.10 6.1 6.12 latest
 
-.PHONY: run test test-full lint bench mutation mutants docs venv for-run for-build for-test for-bench
+.PHONY: run test test-full test-hosts lint bench mutation mutants docs venv for-run for-build for-test for-bench
 .NOTPARALLEL:
 
 run: for-run
@@ -27,6 +27,10 @@ test-full: test
 		$(BIN)/zcbed run --kernel debian-source:6.12 $$patch || exit; \
 		$(BIN)/zcbed run --kernel debian-source:6.12 $$patch --profile debug || exit; \
 	done
+
+test-hosts: for-run
+	@$(INSTALL) hosts
+	$(BIN)/python benchmarks/hosts.py $(ARGS)
 
 lint: for-run .venv/has-dev
 	$(BIN)/ruff check
