@@ -16,10 +16,20 @@
 struct block;
 struct instruction;
 
-void qemu_plugin_reset(uint64_t id, void (*done)(uint64_t id));
-void qemu_plugin_register_vcpu_idle_cb(uint64_t id, void (*idle)(uint64_t id, unsigned int cpu));
+/* These callbacks got the plugin's id first, and now get a pointer of the caller's last. */
+#if API_VERSION < 7
+#define CALLBACK(...)	(uint64_t id __attribute__((unused)) __VA_OPT__(,) __VA_ARGS__)
+#else
+#define CALLBACK(...)	(__VA_ARGS__ __VA_OPT__(,) void *data __attribute__((unused)))
+#endif
+
+/* An older QEMU ignores the last argument. */
+void qemu_plugin_reset(uint64_t id, void (*done) CALLBACK(), void *data);
+void qemu_plugin_register_vcpu_idle_cb(uint64_t id, void (*idle) CALLBACK(unsigned int cpu),
+				       void *data);
 void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id,
-					   void (*translated)(uint64_t id, struct block *block));
+					   void (*translated) CALLBACK(struct block *block),
+					   void *data);
 void qemu_plugin_register_vcpu_insn_exec_cb(struct instruction *instruction,
 					    void (*before)(unsigned int cpu, void *data),
 					    int registers, void *data);

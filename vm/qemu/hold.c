@@ -72,6 +72,7 @@ static const struct stack empty_stack = {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static _Atomic unsigned int traced = NOBODY;
+static uint64_t plugin_id;
 
 int qemu_plugin_version = API_VERSION;
 
@@ -279,24 +280,23 @@ static void instrument(struct instruction *instruction)
 						 LOADS_AND_STORES, data);
 }
 
-static void on_translation(uint64_t id, struct block *block)
+static void on_translation CALLBACK(struct block *block)
 {
-	(void)id;
 	for (size_t i = 0; i < qemu_plugin_tb_n_insns(block); i++)
 		instrument(qemu_plugin_tb_get_insn(block, i));
 }
 
-static void on_reset(uint64_t id)
+static void on_reset CALLBACK()
 {
-	qemu_plugin_register_vcpu_tb_trans_cb(id, on_translation);
+	qemu_plugin_register_vcpu_tb_trans_cb(plugin_id, on_translation, NULL);
 	shared->instrumentation = ON;
 }
 
 /* The boot runs at full speed. A reset, which only a CPU's thread may ask for, retranslates. */
-static void on_idle(uint64_t id, unsigned int cpu)
+static void on_idle CALLBACK(unsigned int cpu)
 {
 	if (cpu == OTHER_CPU && shared->instrumentation == WANTED)
-		qemu_plugin_reset(id, on_reset);
+		qemu_plugin_reset(plugin_id, on_reset, NULL);
 }
 
 int qemu_plugin_install(uint64_t id, const void *information, int argc, char **argv)
@@ -309,6 +309,7 @@ int qemu_plugin_install(uint64_t id, const void *information, int argc, char **a
 	shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	if (shared == MAP_FAILED)
 		return -1;
-	qemu_plugin_register_vcpu_idle_cb(id, on_idle);
+	plugin_id = id;
+	qemu_plugin_register_vcpu_idle_cb(id, on_idle, NULL);
 	return 0;
 }

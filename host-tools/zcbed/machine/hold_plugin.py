@@ -31,7 +31,7 @@ _TRACE_ROOM, _RANGE_ROOM, _CALLERS = 1 << 18, 4096, 32
 _WANTED, _ON = 1, 2
 _ARMED = 1
 # The interface of each QEMU up to these releases. Later ones may change its signatures again.
-_API_VERSIONS = {(8, 2): 1, (9, 0): 2, (10, 2): 3}
+_API_VERSIONS = {(8, 2): 1, (9, 0): 2, (11, 0): 3, (11, 1): 7}
 _WORD = ctypes.c_uint64
 
 
@@ -177,7 +177,7 @@ def _library_for(qemu: Path) -> Path:
         fitting = [api for last, api in _API_VERSIONS.items() if (6, 0) <= release <= last]
         if not fitting:
             raise MissingFeature(
-                f"holding a CPU needs QEMU 6.0 to 10.2, and {qemu} is {release[0]}.{release[1]}"
+                f"holding a CPU needs QEMU 6.0 to 11.1, and {qemu} is {release[0]}.{release[1]}"
             )
         library = directory / "hold.so"
         flags = ("-O2", "-shared", "-fPIC", "-pthread", f"-DAPI_VERSION={fitting[0]}")
