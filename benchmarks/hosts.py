@@ -1,7 +1,7 @@
 """Run the README's two commands on other hosts, each a root that debootstrap makes. Needs root.
 
-`foreign` is Debian 13 without apt and dpkg, with Arch's flat /usr. An ordinary user runs the default
-suite there on a kernel of their own.
+`foreign` is Debian 13 without apt and dpkg, with Arch's flat /usr. An ordinary user runs the
+default suite there on a kernel of their own.
 Exit status: 0 all passed, 1 the suite was too slow on a host, 2 something failed.
 """
 
@@ -95,7 +95,14 @@ def foreign_host() -> Iterator[tuple[Path, list[str]]]:
         run_tool(["cp", "-al", debian, root])
         run_tool(["cp", "-al", image.parents[1], root / "kernel"])
         run(root, "sh", "-ec", LEAVE_DEBIAN)
-        as_user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", "HOME=/tmp"]
+        as_user = [
+            "setpriv",
+            "--reuid=65534",
+            "--regid=65534",
+            "--clear-groups",
+            "env",
+            "HOME=/tmp",
+        ]
         kernel = Path("/kernel", *image.parts[-2:])
         suite = [*as_user, ZCBED, "run", "--kernel", str(kernel)]
         run(root, *suite)
@@ -125,7 +132,9 @@ def main() -> int:
             if here:
                 ratio = timed(*inside(root, *suite)).seconds / here
                 verdict = "met" if ratio <= SLOWEST else "MISSED"
-                lines.append(f"  {ratio:.2f} times this host's {here:.0f} s; {SLOWEST} is {verdict}")
+                lines.append(
+                    f"  {ratio:.2f} times this host's {here:.0f} s; {SLOWEST} is {verdict}"
+                )
                 status |= ratio > SLOWEST
     print(*lines, sep="\n")
     return status
