@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zcbed.errors import ZcbedError
-from zcbed.explain.causes import ORPHAN, PIN, RECEIVE, SEND, first_copy, without_strays
+from zcbed.explain.causes import ORPHAN, PIN, RECEIVE, SEND, TRANSMIT, first_copy, without_strays
 from zcbed.explain.events import MARK, Event, parse_trace
 from zcbed.explain.model import Send, Survey
 from zcbed.explain.text import describe_survey
@@ -65,6 +65,13 @@ def test_a_frame_that_arrives_during_the_hold_does_not_hide_a_later_copy():
     arrival, copy = Event(RECEIVE, "len=140", ["virtnet_poll"]), read(120, "a")
     assert first_copy(without_strays([*PINNED, arrival, Event(MARK), copy]), 120).function == "a"
     assert first_copy(without_strays([*PINNED, Event(MARK), arrival, copy]), 120) is None
+
+
+def test_nor_does_one_that_arrives_between_the_mark_and_the_release():
+    arrival, copy = Event(RECEIVE, "len=140", ["virtnet_poll"]), read(120, "a")
+    marked, leaves = [*PINNED, Event(MARK)], Event(TRANSMIT, "len=174 data_len=120")
+    assert first_copy(without_strays([*marked, arrival, leaves, copy]), 120).function == "a"
+    assert first_copy(without_strays([*marked, leaves, arrival, copy]), 120) is None
 
 
 def test_the_packets_own_copy_counts_before_an_onlookers():

@@ -14,6 +14,8 @@ ORPHAN = "skb_copy_ubufs"
 FROM_PACKET = ("skb_copy_bits", "skb_copy_and_csum_bits")
 FORWARD = ("ip_forward", "ip6_forward")
 RECEIVE = "napi_gro_receive_entry"
+TRANSMIT = "net_dev_start_xmit"
+"""Traced only for packets with fragments."""
 
 SMALLEST_PAYLOAD = 120
 """Only its size tells a copy of the payload from one of headers, or of a barrier's datagram."""
@@ -86,9 +88,12 @@ def first_copy(events: Sequence[Event], size: int = _MORE_THAN_HEADERS) -> Copy 
 
 
 def without_strays(events: Sequence[Event]) -> list[Event]:
-    """For a packet that is held until the mark: what a NIC receives before that is another."""
-    mark = next(index for index, event in enumerate(events) if event.name == MARK)
-    return [*(event for event in events[:mark] if event.name != RECEIVE), *events[mark:]]
+    """What a NIC receives before the held packet has left is another."""
+    names = [event.name for event in events]
+    left = names.index(MARK)
+    if TRANSMIT in names[left:]:
+        left = names.index(TRANSMIT, left)
+    return [*(event for event in events[:left] if event.name != RECEIVE), *events[left:]]
 
 
 def _copies(events: Sequence[Event]) -> Iterator[Copy]:

@@ -14,8 +14,11 @@ from zcbed.guest.process import AT_FDCWD
 
 _ROOT = "/run/zcbed-tracing"
 _GROUP = "events/zcbed"
-_RECEIVE = f"events/net/{causes.RECEIVE}"
 _FILTER = f"len >= {causes.SMALLEST_PAYLOAD}"
+_TRACEPOINTS = {
+    f"events/net/{causes.RECEIVE}": _FILTER,
+    f"events/net/{causes.TRANSMIT}": "data_len > 0",
+}
 
 
 class Untraceable(MissingFeature):
@@ -51,15 +54,18 @@ class Tracer(contextlib.AbstractContextManager["Tracer"]):
             raise Untraceable("the kernel has no tracefs (CONFIG_FTRACE)")
         with contextlib.ExitStack() as undo:
             undo.callback(guest.agent.call, "umount2", _ROOT, 0)
-            for file, what in (("kprobe_events", "CONFIG_KPROBE_EVENTS"), (_RECEIVE, _RECEIVE)):
-                if not guest.exists(f"{_ROOT}/{file}"):
-                    raise Untraceable(f"the kernel lacks {what}")
+            if not guest.exists(f"{_ROOT}/kprobe_events"):
+                raise Untraceable("the kernel lacks CONFIG_KPROBE_EVENTS")
             self._write("tracing_on", "0")
             undo.callback(self._write, "kprobe_events", "")
             for probe in probes:
                 self._define(probe)
-            self._write(f"{_RECEIVE}/filter", _FILTER)
-            for switch in ("options/stacktrace", f"{_GROUP}/enable", f"{_RECEIVE}/enable"):
+            for tracepoint, condition in _TRACEPOINTS.items():
+                if not guest.exists(f"{_ROOT}/{tracepoint}"):
+                    raise Untraceable(f"the kernel lacks {tracepoint}")
+                self._write(f"{tracepoint}/filter", condition)
+            enables = (f"{events}/enable" for events in (_GROUP, *_TRACEPOINTS))
+            for switch in ("options/stacktrace", *enables):
                 self._write(switch, "1")
                 undo.callback(self._write, switch, "0")
             self._undo = undo.pop_all()
