@@ -1,6 +1,7 @@
 import os
 import pty
 import re
+import shlex
 import subprocess
 import sys
 
@@ -54,3 +55,21 @@ def test_a_crash_is_the_kernels_failure():
     done = subprocess.run([*SHELL, *crash], stdin=subprocess.DEVNULL, capture_output=True)
     assert done.returncode == 1
     assert b"sysrq triggered crash" in done.stderr
+
+
+@pytest.mark.slow
+def test_gdb_stops_the_command_in_the_kernel():
+    command = [*SHELL, "--kernel", "debian-source:6.12", "--gdb", "--", "ip", "link", "show", "lo"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, **pipes) as shell:
+        offer = next(line for line in shell.stderr if "the guest waits for: " in line)
+        steps = ("break rtnl_getlink", "continue", "backtrace", "delete", "detach")
+        attach = shlex.split(offer.partition("waits for: ")[2])
+        gdb = [*attach, "-nx", "-batch", *(f"--eval-command={step}" for step in steps)]
+        try:
+            stack = subprocess.check_output(gdb, text=True, timeout=300)
+            assert "LOOPBACK" in shell.stdout.read()
+            assert shell.wait() == 0
+        finally:
+            shell.terminate()
+    assert re.search(r"(?s)#0 .* rtnl_getlink .* netlink_sendmsg", stack)

@@ -200,6 +200,12 @@ def _cpus(spec: MachineSpec) -> int:
     return int(asked[-1]) if asked else spec.cpus
 
 
+def _memory(spec: MachineSpec) -> str:
+    """The same goes for memory."""
+    asked = re.findall(r"(?<!\S)mem=(\d+[MmGg])(?!\S)", " ".join(spec.boot_arguments))
+    return str(asked[-1] if asked else spec.memory_mib)
+
+
 def _hardware(kernel: Kernel, spec: MachineSpec) -> Sequence[str]:
     # Unlike q35, `pc` can unplug a device from its root bus. Without pointer authentication
     # and SVE, an arm64 CPU is quick to emulate.
@@ -207,7 +213,7 @@ def _hardware(kernel: Kernel, spec: MachineSpec) -> Sequence[str]:
     machine, cpu = ("pc", "qemu64,+svm,+npt") if x86 else ("virt", "cortex-a72")
     cpu += (staged_root(kernel) / CPU_FEATURES).read_text()
     return (
-        *("-machine", machine, "-smp", str(_cpus(spec)), "-m", str(spec.memory_mib)),
+        *("-machine", machine, "-smp", str(_cpus(spec)), "-m", _memory(spec)),
         *("-accel", "kvm" if spec.accel == "kvm" else "tcg,tb-size=256"),
         *("-cpu", "host" if spec.accel == "kvm" else cpu),
     )
