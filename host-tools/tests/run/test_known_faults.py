@@ -164,11 +164,14 @@ def test_run_refuses_the_file(text, message):
 
 def test_findings_describe_every_shipped_fault_and_name_a_test_of_it():
     findings = (CHECKOUT / "docs/findings.md").read_text()
-    selectors = dict(re.findall(r"(?m)^\| `([\w-]+)` \|.* \| `(\w+)` \|$", findings))
+    rows = re.findall(r"(?m)^\| `([\w-]+)` \|.* \| (`\w+`[^|]*) \|$", findings)
+    selectors = {name: re.findall(r"`(\w+)`", cell) for name, cell in rows}
     files = (CHECKOUT / "guest-tests").rglob("known-faults.toml")
     faults = [fault for file in files for fault in load_toml(file, FaultFile).fault]
     assert set(selectors) == {fault.name for fault in faults}
-    assert set(selectors) == {f.name for f in faults if selectors[f.name] in " ".join(f.tests)}
+    for name, words in selectors.items():
+        tests = " ".join(test for fault in faults if fault.name == name for test in fault.tests)
+        assert [word for word in words if word not in tests] == []
 
 
 @pytest.mark.parametrize(("more", "notes"), [("", 1), ('checker = "lockdep"', 0)])
