@@ -13,11 +13,11 @@ run: for-run
 	$(BIN)/zcbed run $(ARGS)
 
 test: for-test lint
-	$(BIN)/pytest host-tools/tests -q -m 'not slow' --durations=10
+	$(BIN)/pytest host-tools/tests -q -m 'not slow' -n 2 --durations=10
 	$(BIN)/zcbed run
 
 test-full: test
-	@$(INSTALL) arm64
+	@$(INSTALL) arm64 test-full
 	$(BIN)/pytest host-tools/tests -q -m slow
 	$(BIN)/zcbed run --slow
 	for series in $(filter-out 6.12,$(SERIES)); do \

@@ -27,5 +27,5 @@ def test_kvm_is_chosen_where_it_works():
     done = zcbed("shell", *outer, "--", "sh", "-ec", SCRIPT, "sh", cache_dir(""), *inner)
     assert done.returncode == 0
     run = json.loads(done.stdout)
-    assert (run["machine"]["accel"], run["machine"]["network"]) == ("kvm", "tap")
+    assert run["machine"]["accel"] == "kvm" and "taps" in run["machine"]["network"]
     assert {test["outcome"] for test in run["tests"]} == {"pass"}

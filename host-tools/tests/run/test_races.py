@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 import pytest
-from commands import refusal, results, with_stand_in, zcbed
+from commands import ONE_TEST, refusal, results, with_stand_in, zcbed
 
 from zcbed.errors import MissingFeature
 from zcbed.kernel.model import KernelRequest
@@ -28,7 +28,8 @@ def test_a_real_race_is_named_and_its_command_replays_just_that(tmp_path):
     assert zcbed(*replay, "--out", tmp_path).returncode == 0  # It is a known fault.
     [again] = results(tmp_path).values()
     assert again.reach.points == 1
-    assert [finding.fingerprint for finding in again.findings] == [first.fingerprint]
+    there = [f.fingerprint for f in result.findings if f.interleaving == first.interleaving]
+    assert [finding.fingerprint for finding in again.findings] == there
 
 
 @pytest.mark.parametrize(
@@ -83,4 +84,5 @@ def test_a_malformed_point_is_refused(point):
 def test_race_runs_the_slow_races_and_run_only_the_few_others():
     raced = set(zcbed("race", "--list").stdout.split())
     default = set(zcbed("run", "--list", "races").stdout.split())
-    assert default < raced and all(test.startswith("guest-tests/races/") for test in raced)
+    every = set(zcbed("run", "--list", "--slow", "races").stdout.split())
+    assert default < every <= raced and ONE_TEST not in raced
