@@ -144,14 +144,20 @@ class TapFabric(Fabric):
 
     def stall(self, nic: Nic, stalled: bool) -> None:
         queues = self._queues[nic]
+        # QEMU sizes the virtio header by the features that the guest accepts.
+        (header,) = struct.unpack("i", fcntl.ioctl(queues[0], _TUNGETVNETHDRSZ, bytes(4)))
         if stalled:
             destination = bytes.fromhex(taps.STALL_MAC.replace(":", ""))
             filler = destination + b"\x02\0\0\0\0\xfe\x88\xb5" + bytes(46)
-            # QEMU sizes the virtio header by the features that the guest accepts.
-            (header,) = struct.unpack("i", fcntl.ioctl(queues[0], _TUNGETVNETHDRSZ, bytes(4)))
             for queue in queues * 8:
                 os.write(queue, bytes(header) + filler)
         fcntl.ioctl(queues[0], _TUNSETSNDBUF, struct.pack("i", 1 if stalled else 2**31 - 1))
+        if not stalled:
+            # A QEMU that polls with io_uring sees the room only when a freed frame wakes it.
+            # The bridge drops this one, for its source address.
+            for queue in queues:
+                with contextlib.suppress(OSError):  # Down or out of use, so nothing waits.
+                    os.write(queue, bytes(header + 60))
 
     def read_frames(self) -> list[bytes]:
         frames = []
