@@ -101,7 +101,7 @@ def test_removing_the_entry_refreshes_it(mirror, gpg):
 def test_altered_index_is_refused(mirror):
     signed = mirror / "dists/sid/InRelease"
     signed.write_text(signed.read_text().replace("Components: main", "Components: main extra"))
-    with pytest.raises(ZcbedError, match="BADSIG"):
+    with pytest.raises(ZcbedError, match="BADSIG|has been manipulated"):  # gpgv, or sqv
         kernel("debian:latest")
     assert list(entries()) == []
 
@@ -109,7 +109,8 @@ def test_altered_index_is_refused(mirror):
 def test_altered_package_is_refused(mirror):
     deb = mirror / "linux-binary-7.3-amd64_7.3~rc7-1.deb"
     deb.write_bytes(deb.read_bytes()[:-1] + b"?")
-    with pytest.raises(ZcbedError, match="Hash Sum mismatch"):
+    # apt 3 loses the reason for a copy: source.
+    with pytest.raises(ZcbedError, match=r"\.deb +(Hash Sum mismatch|Undetermined Error)"):
         kernel("debian:latest")
 
 
