@@ -130,6 +130,15 @@ def test_change_of_the_device_meets_the_worker(cpu_hold, vring, change):
 
 @only("tap")
 @pytest.mark.parametrize("change", ["flush", "remove_backend", "swap_backend"])
+def test_frame_that_outlasts_a_change_stays_counted(cpu_hold, vring, change):
+    """A frame that the worker sends during an ioctl is waited for, or is pending afterwards."""
+    for turn in cpu_hold.within(swap=False):
+        with turn, vring:
+            turn.run(*vring.transmit_beyond(getattr(vring, change)()))
+
+
+@only("tap")
+@pytest.mark.parametrize("change", ["flush", "remove_backend", "swap_backend"])
 def test_ioctl_and_worker_return_a_done_frame_once(cpu_hold, vring, change):
     """An ioctl that finds a frame done does not return it along with the worker."""
     for turn in cpu_hold:

@@ -16,7 +16,7 @@ TWO_CPUS = (
     # Nothing runs on the CPU that is held but what a test puts there.
     *(f"isolcpus={HELD_CPU}", f"irqaffinity={OTHER_CPU}"),
     # vhost's counters and workers, and sockets, are what a lost race frees too early.
-    f"{SLAB_CHECKS},kmalloc-64,kmalloc-cg-96,UDP*",
+    f"{SLAB_CHECKS},kmalloc-64,kmalloc-96,kmalloc-cg-96,UDP*",
     # One guest serves every race.
     "vhost_net.experimental_zcopytx=1",
 )

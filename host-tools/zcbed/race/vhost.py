@@ -1,9 +1,11 @@
 """What two CPUs can do to one transmit ring of vhost-net."""
 
+import select
 from typing import Self
 
-from zcbed.guest.arguments import Out
+from zcbed.guest.arguments import Out, Struct
 from zcbed.guest.channel import GuestLost
+from zcbed.machine.hold_plugin import OTHER_CPU
 from zcbed.race.cpus import Cpus
 from zcbed.race.operation import Operation, Step
 from zcbed.race.plugs import Plugs
@@ -18,6 +20,8 @@ from zcbed.zerocopy.trial import Trial
 
 _SIZE = 400
 _POOL_PAGES = 32
+_ONE = (1).to_bytes(8, "little")
+_BLOCKED_MS = 200  # Too short a wait can only cause a miss.
 
 
 class RacedVring:
@@ -50,6 +54,7 @@ class RacedVring:
         self._parked: list[Sent] = []
         self._posted: list[Sent] = []
         self._ioctls: list[Step] = []
+        self._signals: list[int] = []
         self._wire_reads: list[tuple[Step, Out]] = []
         self._closing = self._detached = self._copies = False
         return self
@@ -80,6 +85,23 @@ class RacedVring:
             self._parked += self._posted[-frames:]
         return Operation("transmit", posting, threads=[self._worker])
 
+    def transmit_beyond(self, change: Operation) -> tuple[Operation, Operation]:
+        """`change`, and a frame that is held until that has ended or has waited for it in vain.
+
+        The worker begins beside `change`, which would else sleep in its flush and be held no more.
+        So the two must not be swapped.
+        """
+        ended = self._trial.guest.agent.call("eventfd2", 0, 0)
+        self._signals.append(ended)
+        release, transmit = self.hold_frames(), self.transmit()
+        wait = Step("poll", Struct("ihh", ended, select.POLLIN, 0), 1, _BLOCKED_MS)
+        end = Step("write", ended, _ONE, len(_ONE))
+        fetch_worker = Step("sched_setaffinity", self._worker, 8, Struct("Q", 1 << OTHER_CPU))
+        return (
+            Operation(change.name, *change.steps, end, threads=[self._worker]),
+            Operation("transmit", fetch_worker, *transmit.steps, wait, *release.steps),
+        )
+
     def failed_transmit(self) -> Operation:
         posting = self._post(Frame(_SIZE, SINK, flaw=Flaw.UNMAPPED))
         self._copies = True
@@ -95,7 +117,7 @@ class RacedVring:
         self._ring.wait_for(self._ring.send(Frame(_SIZE, SINK)))
 
     def kick(self) -> Operation:
-        kick = Step("write", self._ring.device.kick, (1).to_bytes(8, "little"), 8)
+        kick = Step("write", self._ring.device.kick, _ONE, len(_ONE))
         return Operation("kick", kick, threads=[self._worker])
 
     def read_wire(self) -> Operation:
@@ -133,6 +155,8 @@ class RacedVring:
             with check:
                 self._audit()
         self._plugs.release_all()
+        for signal in self._signals:
+            self._trial.guest.agent.post("close", signal)
         if self._closing or error or len(check.failures) > self._earlier_failures:
             self._open_ring = None
 
