@@ -101,7 +101,7 @@ def test_removing_the_entry_refreshes_it(mirror, gpg):
 def test_altered_index_is_refused(mirror):
     signed = mirror / "dists/sid/InRelease"
     signed.write_text(signed.read_text().replace("Components: main", "Components: main extra"))
-    with pytest.raises(ZcbedError, match="BADSIG|has been manipulated"):  # gpgv, or sqv
+    with pytest.raises(ZcbedError, match=r"BADSIG|has been manipulated"):  # gpgv, or sqv
         kernel("debian:latest")
     assert list(entries()) == []
 
