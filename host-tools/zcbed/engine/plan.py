@@ -26,6 +26,8 @@ class Plan:
     """Guests at once."""
     topologies: Mapping[str, Topology] | None = None
     faults: KnownFaults | None = None
+    plugins: tuple[object, ...] = ()
+    """For pytest. Each worker gets a copy."""
 
     @property
     def guests(self) -> int:

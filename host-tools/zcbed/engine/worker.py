@@ -49,7 +49,7 @@ def serve(send: Callable[[bytes], object], receive: Callable[[], bytes]) -> None
             # Hypothesis would leave a directory wherever zcbed is run.
             os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(_scratch("hypothesis"))
             words += map(_locate, plan.tests or [str(root / "guest-tests")])
-            pytest.main([*ALONE, *words], [worker])
+            pytest.main([*ALONE, *words], [worker, *plan.plugins])
         except ZcbedError as error:
             worker.tell(refused=str(error))
 

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,12 +17,12 @@ from zcbed.guest.process import GuestError
 from zcbed.guest.syscalls import call_numbers
 from zcbed.kernel.arch import X86_64
 from zcbed.kernel.model import Kernel
-from zcbed.machine.fabric import NicModel, make_fabric
+from zcbed.machine.fabric import Fabric, NicModel, make_fabric
 from zcbed.machine.hold_plugin import HOLD_ARGUMENT, HoldPlugin
 from zcbed.machine.qemu import Qemu
 from zcbed.machine.root import CPU_FEATURES, staged_root
 from zcbed.machine.splats import find_splat, last_lines
-from zcbed.machine.virtme import corrupts_flags, qemu_command, qemu_version
+from zcbed.machine.virtme import corrupts_flags, instead_of_agent, qemu_command, qemu_version
 from zcbed.resources import cache_dir
 
 _BOOT_ARGUMENTS = (
@@ -165,6 +165,26 @@ class Boot:
             log = f"{before}\n{splat}" if splat.startswith("Kernel panic") else splat
             raise BootFailure("the kernel panicked during boot", log)
         raise ZcbedError(f"{what} ({self.accel}); the console ends with:\n{last_lines(console)}")
+
+
+def run_without_agent(
+    kernel: Kernel,
+    spec: MachineSpec,
+    script: Callable[[Fabric], str],
+    last_word: str,
+    seconds: float,
+) -> str:
+    """Boot to a shell command, and return the console once that has printed its last word."""
+    with contextlib.closing(make_fabric(spec.nics)) as fabric:
+        command = instead_of_agent(boot_command(kernel, spec), script(fabric))
+        command += [*_hardware(kernel, spec), *fabric.qemu_arguments(), *spec.qemu_arguments]
+        with contextlib.closing(Qemu(command, fabric.qemu_descriptors, None)) as qemu:
+            deadline = time.monotonic() + seconds
+            while last_word not in qemu.console and time.monotonic() < deadline:
+                if qemu.wait_for_exit(0.05):
+                    break
+                fabric.read_frames()  # A hub stops when one of its ports is full.
+            return qemu.console
 
 
 def boot_command(kernel: Kernel, spec: MachineSpec) -> list[str]:

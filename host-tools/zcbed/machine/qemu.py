@@ -84,11 +84,12 @@ class Qemu:
             raise ZcbedError(f"QEMU refused {name}: {reply['error']['desc']}")
         return reply["return"]
 
-    def wait_for_exit(self, seconds: float) -> None:
-        """Let a dying guest finish its last words."""
+    def wait_for_exit(self, seconds: float) -> bool:
+        """Let a dying guest finish its last words, and say whether it has."""
         self._reader.join(seconds)
-        if not self._reader.is_alive():
+        if ended := not self._reader.is_alive():
             self._process.wait()
+        return ended
 
     def disturbance(self) -> str | None:
         """Why QEMU is silent, if not by the guest's doing. A panic makes it exit with 0."""

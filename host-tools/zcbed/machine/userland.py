@@ -11,8 +11,8 @@ from zcbed.kernel.arch import Architecture
 from zcbed.resources import cached, digest
 from zcbed.tools import find_tool, run_tool
 
-GUEST_TOOLS = ("ip", "tc", "bridge", "ethtool", "tcpdump", "nft")
-_PACKAGES = ("busybox-static", "iproute2", "ethtool", "tcpdump", "nftables")
+GUEST_TOOLS = ("ip", "tc", "bridge", "ethtool", "tcpdump", "nft", "bash")
+_PACKAGES = ("busybox-static", "iproute2", "ethtool", "tcpdump", "nftables", "bash")
 _SUITE = "bookworm"
 # What each level of the x86-64 ABI adds to QEMU's qemu64. With XSAVE but no XSAVEOPT, a guest of
 # QEMU 7.2 hangs in its boot.

@@ -4,6 +4,7 @@ zcbed then starts that command itself. virtme-run would fork QEMU and leave it r
 killed, and its exit status says nothing about the guest.
 """
 
+import base64
 import functools
 import itertools
 import json
@@ -90,6 +91,17 @@ def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> l
     command[initramfs] = str(entry / "initramfs")
     command[line] = _command_line(command[line], boot_arguments)
     return [*command, *export_read_only(root, ROOT_TAG)]
+
+
+def instead_of_agent(command: Sequence[str], script: str) -> list[str]:
+    """The same boot, to a shell command without quotes."""
+
+    def encoded(text: str) -> str:
+        return base64.b64encode(text.encode()).decode()
+
+    line = command.index("-append") + 1
+    words = command[line].replace(encoded(f"exec {AGENT}"), encoded(script)).replace(AGENT, script)
+    return [*command[:line], words, *command[line + 1 :]]
 
 
 def export_read_only(directory: Path, tag: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""From a failing test to a stand-alone C program. See docs/export.md."""
