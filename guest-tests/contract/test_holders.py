@@ -1,9 +1,7 @@
 """Segments, clones and copies of a packet: a send completes when the last of them is gone."""
 
 import enum
-import os
 import socket
-import stat
 import struct
 
 import pytest
@@ -15,16 +13,15 @@ from zcbed.testing import (
     Device,
     Lane,
     NetfilterQueue,
-    Socket,
     abi,
     ids,
     on,
 )
+from zcbed.testing.vhost import open_macvtap
 
 pytestmark = on("holders.toml")
 
-TUNSETOFFLOAD, TUNSETTXFILTER = 0x400454D0, 0x400454D1
-CHECKSUM_AND_TSO = 0x7
+TUNSETTXFILTER = 0x400454D1
 
 
 class Mark(enum.IntEnum):
@@ -148,22 +145,11 @@ def test_mangled_packet_leaves_the_buffer_alone(flow, trial):
     assert flow.completions() == [Completion(0, 0, copied=True)]
 
 
-def open_macvtap(guest, device):
-    # The nodes in /dev are named by interface index, which namespaces share.
-    agent, node = guest.agent, "/tmp/macvtap"
-    major, minor = guest.read(f"{device.sysfs}/macvtap/tap{device.index}/dev").split(":")
-    agent.post("mknodat", 0, node, stat.S_IFCHR | 0o600, os.makedev(int(major), int(minor)))
-    device.namespace.enter()
-    reader = Socket(agent, agent.call("openat", 0, node, os.O_RDWR | os.O_CLOEXEC))
-    agent.post("unlinkat", 0, node, 0)
-    return reader
-
-
 @on("holders.toml", protocol="udp", family="ipv4")
 def test_unread_macvtap_delays_no_completion(flow, check):
     """A macvtap's reader, like a tap's, gets a copy and cannot keep the sender waiting."""
-    with open_macvtap(flow.guest, Device(flow.path.sender, "macvtap0")) as reader:
-        reader.ioctl(TUNSETOFFLOAD, CHECKSUM_AND_TSO)
+    with open_macvtap(Device(flow.path.sender, "macvtap0")) as reader:
+        reader.accept_offloads()
         send_marked(flow, 1000, Mark.MACVTAP)
         assert flow.received() == flow.sent[0]
         flow.wait_until_idle()

@@ -366,3 +366,22 @@ static int times_returned(struct vring *ring, unsigned int head)
 		times += ring->used->ring[i % ring->num].id == head;
 	return times;
 }
+
+/* What has left by a tap: how often the frame with this number in its source address, and how. */
+struct arrival { int times, size; unsigned char data[1 << 16]; };
+
+static struct arrival arrival(int tap, int number)
+{
+	static struct { struct virtio_net_hdr header; unsigned char data[1 << 16]; } frame;
+	static struct arrival seen[256];
+	ssize_t size;
+
+	while ((size = read(tap, &frame, sizeof(frame))) > 0) {
+		struct arrival *known = &seen[frame.data[7] == 0x5a ? frame.data[11] : 0];
+
+		known->times++;
+		known->size = size - sizeof(frame.header);
+		memcpy(known->data, frame.data, known->size);
+	}
+	return seen[number % 256];
+}

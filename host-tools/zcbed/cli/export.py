@@ -8,6 +8,7 @@ from pathlib import Path
 from zcbed.cli.options import progress
 from zcbed.engine.plan import Plan
 from zcbed.errors import ZcbedError
+from zcbed.export import source
 from zcbed.export.exporter import export
 from zcbed.kernel.model import Kernel, KernelRequest
 from zcbed.kernel.resolve import resolve
@@ -40,13 +41,14 @@ def execute(args: argparse.Namespace) -> int:
     if args.sound and not result.sound_release:
         raise ZcbedError(f"the program does not pass on --sound {args.sound}")
     make_directory(out)
-    write_file(out / "repro.c", result.program)
-    write_file(out / "run.sh", result.runner)
+    script = result.script
+    write_file(out / "repro.c", program := source.program(script, result.subject))
+    write_file(out / "run.sh", source.runner(script, result.subject))
     (out / "run.sh").chmod(0o755)
-    recorded, kept = result.calls
-    print(*map(printable, result.output.strip().splitlines()), sep="\n")
-    print(f"\n{out / 'repro.c'}: {result.program.count(chr(10))} lines, {kept} of {recorded} calls")
-    print(f"{out / 'run.sh'}{' SENDER_NIC PEER_NIC' if result.needs_nics else ''}: fails as above")
+    print(*map(printable, result.output.strip().splitlines()), "", sep="\n")
+    calls = f"{sum(not step.inert for step in script.steps)} of {result.recorded_calls} steps"
+    print(f"{out / 'repro.c'} has {len(program.splitlines())} lines, from {calls}.")
+    print(f"{out / 'run.sh'}{' SENDER_NIC PEER_NIC' if script.needs_nics else ''} fails as above.")
     if result.sound_release:
         print(f"It passes on Linux {result.sound_release}.")
     else:

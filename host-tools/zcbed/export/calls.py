@@ -12,7 +12,7 @@ from zcbed.export import literals, structures
 from zcbed.export.literals import flags, named
 from zcbed.export.script import Check, Claim
 from zcbed.export.structures import SCRATCH_SIZE, Shape, value
-from zcbed.export.tape import TAPE, leave_out, name_of, quietly, refuse, translates
+from zcbed.export.tape import TAPE, leave_out, name_of, quietly, translates
 from zcbed.export.values import Number, Outcome, flag
 from zcbed.guest import process as processes
 from zcbed.guest.arguments import Out, Struct
@@ -37,6 +37,7 @@ _KINDS: dict[str, Callable[[Any], str]] = {
     "how": functools.partial(named, names=literals.SHUTDOWNS),
     "level": functools.partial(named, names=literals.LEVELS),
     "request": functools.partial(named, names=literals.IOCTLS),
+    "room": lambda size: f"&(socklen_t){{ {size.fields[0]} }}" if size else "NULL",
     "any": value,
 }
 _SIGNATURES = {
@@ -44,11 +45,11 @@ _SIGNATURES = {
     "bind": "fd address length",
     "connect": "fd address length",
     "listen": "fd size",
-    "accept": "fd any any",
+    "accept": "fd any room",
     "shutdown": "fd how",
-    "getsockname": "fd any any",
+    "getsockname": "fd any room",
     "setsockopt": "fd level option any size",
-    "getsockopt": "fd level option any any",
+    "getsockopt": "fd level option any room",
     "send": "fd any size message",
     "sendto": "fd any size message address length",
     "sendmsg": "fd any message",
@@ -77,6 +78,7 @@ _SIGNATURES = {
     "io_uring_register": "fd register any size",
 }
 _OPENERS = ("socket", "accept", "open", "eventfd", "memfd_create")
+_READS = ("recv", "read", "recvmsg")
 _WITHOUT_EFFECT = ("nothing", "getuid", "faccessat2", "sched_yield", "ppoll", "pread64", "fill")
 _DEVICE_NODES = ("/dev/vhost-net", "/dev/net/tun", "/dev/null", "/dev/zero")
 _REGISTRATIONS = {1: "UNREGISTER_BUFFERS", 15: "REGISTER_BUFFERS2", 16: "REGISTER_BUFFERS_UPDATE"}
@@ -110,7 +112,7 @@ def _simplified(name: str, *given: Any) -> tuple[str, tuple[Any, ...]]:
             return _simplified("recvfrom", fd, parts.target.fields[0].target, None, how)
         case (("recvfrom" | "read"), (fd, Out(size=size) as out, _, *rest)):
             return "recv" if rest else "read", (fd, out, min(size, SCRATCH_SIZE), *rest[:1])
-        case "write", (fd, bytes(count), 8) if TAPE.fd(fd).startswith("@eventfd"):
+        case "write", (fd, bytes(count), 8) if TAPE.fd(fd).startswith("@event"):
             return "eventfd_write", (fd, struct.unpack("Q", count)[0])
         case "openat", (_, path, how, _):
             return "open", (path, how)
@@ -188,30 +190,24 @@ def _submit(make: Callable[[], Call], process: Process, system_name: str, *argum
     elif status >= 0 and name in _OPENERS:
         stem = {"socket": "sock" if namespace == "host" else namespace, "accept": "accepted"}
         stem |= {"open": os.path.basename(str(given[0])), "memfd_create": "file"}
+        stem |= {"eventfd": "event"}
         effect = None if name == "eventfd" else f"must({code})"
         TAPE.descriptors[status] = TAPE.define(
-            stem.get(name, f"{name}_"), f"must({code})", namespace=where, otherwise=effect
+            stem.get(name, name), f"must({code})", namespace=where, otherwise=effect
         )
+    elif status >= 0 and name in _READS:
+        TAPE.add(f"await({code} >= 0)")
+    elif status == -errno.EAGAIN and name in _READS:
+        call.returned = TAPE.look("ret", f"or_errno({code})", status)
     else:
-        effect = _statement(name, code, status)
+        error = errno_name(-status) if -status in errno.errorcode else -status
+        effect = f"must({code})" if status >= 0 else f"must_fail({code}, {error})"
         variable = TAPE.define("ret", f"or_errno({code})", namespace=where, otherwise=effect)
         call.returned = Number(status, variable)
         TAPE.names[Call] = variable
     if name == "close":
         TAPE.descriptors.pop(int(given[0]), None)
     return call
-
-
-def _statement(name: str, code: str, status: int) -> str | None:
-    """For a call whose result the check is not about."""
-    reading = name in ("recv", "read", "recvmsg")
-    if status == -errno.EAGAIN and reading:
-        return None
-    if status < 0:
-        return (
-            f"must_fail({code}, {errno_name(-status) if -status in errno.errorcode else -status})"
-        )
-    return f"await({code} >= 0)" if reading else f"must({code})"
 
 
 def _pipe(call: Call, ends: Struct) -> Call:

@@ -10,7 +10,7 @@ from pathlib import Path
 from zcbed.engine.local import carry_out, collect
 from zcbed.engine.plan import Plan
 from zcbed.errors import WAITED, ZcbedError
-from zcbed.export import shrink, source
+from zcbed.export import shrink
 from zcbed.export.recorder import Recorder, Recording
 from zcbed.export.script import Script
 from zcbed.export.source import Subject
@@ -28,14 +28,13 @@ _RUNS, _RUNS_FOR_A_BOOT = 24, 5
 
 @dataclass(frozen=True)
 class Export:
-    program: str
-    runner: str
+    script: Script
+    subject: Subject
     output: str
     """Of run.sh, in a guest without the agent."""
-    calls: tuple[int, int]
-    """In the test, and in the program."""
-    needs_nics: bool
+    recorded_calls: int
     sound_release: str | None
+    """Of the kernel on which it has passed."""
 
 
 def export(plan: Plan, find_sound: Callable[[], Kernel | None], progress: Progress) -> Export:
@@ -49,21 +48,15 @@ def export(plan: Plan, find_sound: Callable[[], Kernel | None], progress: Progre
         def bench(name: str, its_kernel: Kernel) -> Bench:
             machine = checked_machine(options.accel, options.append)
             lab = stack.enter_context(Lab(its_kernel, machine, filter(None, [topology])))
-            return Bench(lab, topology, subject, Path(scratch, name))
+            return Bench(lab, subject, Path(scratch, name))
 
         faulty = bench("faulty", kernel)
         trials = _Trials(faulty, bench("sound", sound) if sound else None, recording, progress)
         for script in dict.fromkeys(reversed(trials.shortened())):
             progress("running it in a new guest, without the agent")
             if (ending := faulty.prove(script)).symptom == trials.symptom:
-                return Export(
-                    source.program(script, subject),
-                    source.runner(script, subject),
-                    ending.output,
-                    (recording.calls, sum(not step.inert for step in script.steps)),
-                    script.nic_namespace is not None and script.wiring == "nic",
-                    trials.sound.lab.kernel.release if trials.sound else None,
-                )
+                release = trials.sound.lab.kernel.release if trials.sound else None
+                return Export(script, subject, ending.output, recording.calls, release)
         raise _does_not_fail(ending)
 
 
@@ -96,7 +89,6 @@ def _record(plan: Plan, file: Path, progress: Progress) -> tuple[Result, Recordi
 def _subject(result: Result, recording: Recording, kernel: Kernel) -> Subject:
     finding, topology = recording.finding, recording.topology
     complaint = WAITED.sub("", finding.headline).strip()
-    nic = topology.file.nic if topology else None
     return Subject(
         test=result.id.rpartition("/")[2],
         promise=result.promise or "",
@@ -105,7 +97,7 @@ def _subject(result: Result, recording: Recording, kernel: Kernel) -> Subject:
         boot_arguments=recording.boot_arguments,
         modules=recording.modules,
         namespaces=recording.namespaces,
-        nic=nic.hardware.chip.name if nic else "",
+        topology=topology,
     )
 
 

@@ -34,7 +34,7 @@ def number(value: int) -> str:
     if value == 2**31 - 1:
         return "INT_MAX"
     if value >= 1 << 20 and value % (1 << 20) == 0 and value < 1 << 31:
-        return f"({value >> 20} << 20)"
+        return f"{value >> 20} << 20"
     return str(value) if -(1 << 31) < value < 1 << 24 else f"{value:#x}"
 
 

@@ -98,6 +98,10 @@ class Script:
     def checked(self) -> set[str]:
         return variables_in(*map(str, self.check.claims))
 
+    @property
+    def needs_nics(self) -> bool:
+        return self.nic_namespace is not None and self.wiring == "nic"
+
     def pruned(self) -> Self:
         """Without the steps that nothing needs."""
         used, kept = self.checked, []

@@ -14,26 +14,27 @@ from zcbed.export.script import Command, Script, Step, Wiring
 Judge = Callable[[Script], bool]
 """Whether a script is as good as the first."""
 
-_ABOUT_COPIES = re.compile(r"ee_code|\.usage|byte_received")
+_ABOUT_BYTES = r"byte_received|\.data\["
+_ABOUT_COPIES = rf"ee_code|\.usage|{_ABOUT_BYTES}"
 _LARGEST_ROUND = 16
 
 
 def stand_ins(script: Script, *, checked: bool, plain_nic: bool) -> Iterator[Script]:
     """With a dummy device or a veth pair for the NIC. With `checked`, a sound kernel is asked."""
     free = checked or script.check.universal
-    if script.nic_namespace is None or script.wiring != "nic" or not (free or plain_nic):
+    if not script.needs_nics or not (free or plain_nic):
         return
     # A dummy frees a packet as a NIC does, but has no peer. Behind a veth, the peer gets a copy.
     if not any("accept(" in step.text for step in script.steps):
         peers = [step for step in script.steps if _namespace(step) == "peer"]
         if alone := script.without(peers):
             yield _wired(alone, "dummy")
-    if free or not _ABOUT_COPIES.search(" ".join(map(str, script.check.claims))):
+    if free or not _checks(script, _ABOUT_COPIES):
         yield _wired(script, "veth")
 
 
 def shrunk(script: Script, judge: Judge, *, checked: bool) -> Script:
-    if checked or not any("byte_received" in str(claim) for claim in script.check.claims):
+    if checked or not _checks(script, _ABOUT_BYTES):
         payloads = [step for step in script.steps if step.role == "payload"]
         script = _dropping(script, [payloads], judge)
     if not (checked or script.check.universal):
@@ -59,6 +60,10 @@ def _dropping(script: Script, groups: list[list[Step]], judge: Judge) -> Script:
         if shorter and len(shorter.steps) < len(script.steps) and judge(shorter):
             script = shorter
     return script
+
+
+def _checks(script: Script, pattern: str) -> bool:
+    return any(re.search(pattern, str(claim)) for claim in script.check.claims)
 
 
 def _wired(script: Script, wiring: Wiring) -> Script:

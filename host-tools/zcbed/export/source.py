@@ -13,6 +13,7 @@ import jinja2
 
 from zcbed.export.literals import comment, string
 from zcbed.export.script import HOST, VARIABLE, Command, Script, Step
+from zcbed.net.topology import NicSettings, Topology
 from zcbed.resources import data_path
 
 _WIDTH = 100
@@ -35,7 +36,11 @@ class Subject:
     boot_arguments: tuple[str, ...]
     modules: tuple[str, ...]
     namespaces: tuple[str, ...]
-    nic: str
+    topology: Topology | None
+
+    @property
+    def nic(self) -> NicSettings | None:
+        return self.topology.file.nic if self.topology else None
 
 
 def _words(code: str) -> set[str]:
@@ -102,10 +107,11 @@ def _check(script: Script, subject: Subject) -> list[str]:
     # The names of variables go into this literal, so it must keep their marks.
     expected = string(wanted.replace("@", "\0").replace("%", "%%")).replace("\\000", "@")
     complaint = string(f"{subject.complaint.replace('%', '%%')}\n") if subject.complaint else ""
+    got = f"({left})" if re.search(r" [-+*/%>]", left := claims[0].left) else left
     message = f'{complaint} "expected {expected[1:-1]}, got %ld"'.strip()
     return [
         f"if (!eventually({condition}))" if script.repeated else f"if (!({condition}))",
-        f"\terrx(KSFT_FAIL, {message}, (long){claims[0].left});",
+        f"\terrx(KSFT_FAIL, {message}, (long){got});",
         "return KSFT_PASS;",
     ]
 
@@ -125,7 +131,7 @@ def _named(lines: list[str]) -> list[str]:
 
 _SAFE_STEMS = {
     *("sender", "peer", "sock", "accepted", "buf", "ret", "res", "ring", "queue", "frame"),
-    *("vhost_net", "wire", "tap", "macvtap", "kmsg", "sockets", "pages", "held"),
+    *("vhost_net", "wire", "tap", "macvtap", "kmsg", "sockets", "pages", "held", "event", "call"),
 }
 """A namespace, and so a socket, could be named `int`."""
 
@@ -221,7 +227,7 @@ def runner(script: Script, subject: Subject) -> str:
     environment.filters["quote"] = shlex.quote
     return environment.from_string(data_path("vm/export/run.sh").read_text()).render(
         name=re.sub(r"[^\w.\[\]-]+", "_", subject.test.rpartition("::")[2], flags=re.ASCII),
-        nics=subject.nic if teardown else None,
+        nics=subject.nic.hardware.chip.name if subject.nic and teardown else None,
         parameters=[found.groups() for found in parameters if found],
         modules=[*subject.modules, *stand_in],
         setup=[*made, *setup],

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from zcbed.export import literals
 from zcbed.export.script import HOST, Check, Claim, Command, Step, looking_anew
 from zcbed.export.values import WITNESS, Number
 from zcbed.guest.namespace import Namespace
@@ -110,8 +109,8 @@ class Tape:
     def pointer(self, address: int) -> str | None:
         for span, variable in reversed(self.mappings.items()):
             if address in span:
-                offset = literals.number(address - span.start)
-                return variable if offset == "0" else f"{variable} + {offset}"
+                offset = address - span.start
+                return variable if offset == 0 else f"{variable} + {offset}"
         return None if address else "NULL"
 
     @contextlib.contextmanager

@@ -21,7 +21,6 @@ from zcbed.machine.splats import find_splat, find_splats, last_lines, signature
 from zcbed.machine.virtme import ROOT_TAG, export_read_only
 from zcbed.net import nic as nics
 from zcbed.net.lab import Lab
-from zcbed.net.topology import Topology
 from zcbed.tools import run_tool
 
 PASS, FAIL = 0, 1
@@ -62,11 +61,8 @@ def _reports(log: str | None) -> frozenset[str]:
 class Bench:
     """One kernel, on which to try a program after another."""
 
-    def __init__(
-        self, lab: Lab, topology: Topology | None, subject: Subject, scratch: Path
-    ) -> None:
+    def __init__(self, lab: Lab, subject: Subject, scratch: Path) -> None:
         self.lab = lab
-        self._nic = topology.file.nic if topology else None
         self._subject = subject
         self._directory = scratch
         self.boots = 0
@@ -133,12 +129,12 @@ class Bench:
         guest = self.lab.current_guest
         assert guest
         guest.run("sh", "-c", _REAL_SHELL)
-        if self._nic:
+        if self._subject.nic:
             nics.prepare_nics(guest)
 
     def _nics(self, fabric: Fabric, script: Script) -> list[Nic]:
-        needed = self._nic and script.wiring == "nic"
-        return [fabric.sender(self._nic.hardware), fabric.peer] if self._nic and needed else []
+        nic = self._subject.nic
+        return [fabric.sender(nic.hardware), fabric.peer] if nic and script.needs_nics else []
 
     def _proof(self, fabric: Fabric, script: Script) -> str:
         lines = [

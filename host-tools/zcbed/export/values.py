@@ -92,6 +92,8 @@ class Traced:
 
 
 def _claim(left: str, symbol: str, other: object) -> Claim | None:
+    if left.startswith("(") and " & " not in left:
+        left = left[1:-1]
     if isinstance(other, Traced):
         return Claim(left, symbol, other.expression)
     if isinstance(other, int):
@@ -121,7 +123,7 @@ class Number(Traced, int):
     def _combine(self, name: str, other: object, swapped: bool) -> Any:
         if not isinstance(other, int):
             return NotImplemented
-        theirs = other.expression if isinstance(other, Number) else literals.number(int(other))
+        theirs = other.expression if isinstance(other, Number) else str(int(other))
         sides = [(int(self), self.expression), (int(other), theirs)]
         (first, left), (second, right) = reversed(sides) if swapped else sides
         value = getattr(operator, f"__{name}__")(first, second)

@@ -16,6 +16,7 @@ from zcbed.guest.process import BackgroundCall
 from zcbed.net.device import Device
 from zcbed.vhost import backends
 from zcbed.vhost import device as vhost
+from zcbed.vhost import ledger as vhost_ledger
 from zcbed.vhost.backends import Backend
 from zcbed.vhost.device import VhostDevice
 from zcbed.vhost.frames import ETHERNET_HEADER, Flaw, Frame
@@ -64,7 +65,8 @@ def _open(make: Any, *_: object, **__: object) -> Backend:
     device, node = backend.device, "/dev/net/tun"
     if make.func.__name__ == "open_macvtap":
         node = f"/run/netns/.{device.name}"
-        numbers = f"$(tr : ' ' < {shlex.quote(f'/sys/class/net/{device.name}')}/macvtap/*/dev)"
+        directory = shlex.quote(f"/sys/class/net/{device.name}")
+        numbers = f'$(tr : " " < {directory}/macvtap/*/dev)'
         TAPE.command(device.namespace, "sh", "-c", f"mknod {shlex.quote(node)} c {numbers}")
     elif TAPE.in_setup:  # run.sh has to configure it before the program opens it.
         TAPE.command(device.namespace, "ip", "tuntap", "add", device.name, "mode", "tap")
@@ -98,14 +100,19 @@ def _place(place: Callable[[], None], ring: Ring, batch: list[Sent]) -> None:
     quietly(place)
     for sent in batch:
         skip = ring._header_size
-        data = sent.frame.header.pack(skip) + sent.data
-        start, named = sent.pieces[0].address, 0
         if skip + ETHERNET_HEADER <= len(sent.pieces[0]):
-            _write_headers(sent, start, start + skip)
-            named = skip + ETHERNET_HEADER
-        for piece in sent.pieces:
-            structures.write(piece.address + named, data[named : len(piece)])
-            data, named = data[len(piece) :], 0
+            _write_headers(sent, sent.pieces[0].address, sent.pieces[0].address + skip)
+            _write_payload(sent, skip + ETHERNET_HEADER, sent.data[ETHERNET_HEADER:])
+        else:
+            _write_payload(sent, 0, sent.frame.header.pack(skip) + sent.data)
+
+
+def _write_payload(sent: Sent, skip: int, data: bytes) -> None:
+    """Over the frame's pieces, from so many bytes into them."""
+    for piece in sent.pieces:
+        room = piece[skip:]
+        structures.write(room.address, data[: len(room)])
+        data, skip = data[len(room) :], max(skip - len(piece), 0)
 
 
 def _write_headers(sent: Sent, virtio: int, ethernet: int) -> None:
@@ -199,12 +206,10 @@ def _shared(
     send: Callable[[], list[int]], _: VhostHost, ring: Ring, frames: Sequence[Frame]
 ) -> Any:
     earlier = len(_rings)
-    first_event = TAPE.position
     positions = send()
     sent = list(_rings)[earlier:]
-    # The hold has ended since, and the look was its last step.
-    ends = [at for at, step in enumerate(TAPE.steps) if "release_indefinite" in step.text]
-    position = next(at for at in ends if at >= first_event)
+    # The look was the last step of the hold.
+    position = max(at for at, step in enumerate(TAPE.steps) if "release_indefinite" in step.text)
 
     def difference(got: Any, wanted: Any) -> Claim | None:
         differing = (
@@ -232,18 +237,57 @@ def _waits(look: Callable[[], bool], _: VhostHost, call: BackgroundCall) -> bool
 
 @translates(Ring, "rewrite")
 def _rewrite(rewrite: Callable[[], None], ring: Ring) -> None:
-    ring.outstanding()
+    frames = ring.outstanding()
     quietly(rewrite)
+    for sent in quietly(lambda: list(frames)):
+        _write_payload(sent, ring._header_size + ETHERNET_HEADER, sent.new_data[ETHERNET_HEADER:])
 
 
-@translates(VhostHost, "arrived", "wire", "lost_before")
-def _arrived(wait: Callable[[], Any], *_: object) -> Any:
-    TAPE.missed, TAPE.unmet = "compares the frames that leave a tap", None
-    frames = quietly(wait)
+def _arrival(host: VhostHost, serial: object, field: str, operator: str, right: int) -> Claim:
+    left = f"arrival({TAPE.fd(host.network.wire.fd)}, {serial}).{field}"
+    return TAPE.claim(left, operator, right)
+
+
+@translates(VhostHost, "arrived", "wire", "lost_before", "_read_wire")
+def _read_wire(read: Callable[[], Any], host: VhostHost, *_: object) -> Any:
+    def times(operator: str, count: int) -> Callable[[str], Claim]:
+        return lambda serial: _arrival(host, serial, "times", operator, count)
+
+    def size(serial: str, wanted: str) -> Claim:
+        return _arrival(host, serial, "size", "==", int(wanted))
+
+    TAPE.keeping(
+        (r"^frame (\d+)[^(]* never reached the wire", times("==", 1), False),
+        (r"^frame (\d+) reached the wire twice", times("<=", 1), False),
+        (r"^frame (\d+) reached the wire, though", times("==", 0), False),
+        (r"^frame (\d+) had (\d+) bytes and arrived with", size, False),
+    )
+    frames = quietly(read)
     TAPE.settle()
     return frames
 
 
+@translates(VhostHost, "copied_bytes")
+def _copied_bytes(_: object, host: VhostHost) -> list[int]:
+    frames = host.arrived()
+    sizes, position = quietly(host.copied_bytes), TAPE.position
+
+    def difference(got: Any, wanted: Any) -> Claim | None:
+        if got != sizes or len(wanted) != len(got):
+            return None
+        sent, have, want = next(
+            each for each in zip(frames, got, wanted, strict=True) if each[1] != each[2]
+        )
+        offset = min(have, want)
+        byte = (sent.data if offset < want else sent.new_data)[offset]
+        claim = _arrival(host, sent.serial, f"data[{offset}]", "==", byte)
+        return dataclasses.replace(claim, position=position)
+
+    return Listing(sizes, difference)
+
+
+# A rewrite must leave data that a line of C can write.
+vhost_ledger._OTHER_BYTE = structures.ramp(256, 100)
 watch(
     Sent,
     "returned",
@@ -251,7 +295,7 @@ watch(
 )
 watch(Ring, "returned", lambda ring, frames: _frames(ring, list(frames), out=False))
 leave_out(VhostDevice, "queue_flush", "queue_read", "worker")
-leave_out(VhostHost, "_read_wire", "_uncounted")
+leave_out(VhostHost, "_uncounted")
 leave_out(Network, "read_wire", "transmitted")
 refuse(
     Ring, ["memory_table", "prepare", "receive"], "sets up more of vhost than its transmit queue"

@@ -3,7 +3,7 @@
 import pytest
 
 from zcbed.vhost import links, routes
-from zcbed.vhost.backends import UNLIMITED, TapMode
+from zcbed.vhost.backends import UNLIMITED, TapMode, open_macvtap
 from zcbed.vhost.device import Ioctl
 from zcbed.vhost.frames import (
     ETHERTYPE,
@@ -31,6 +31,7 @@ __all__ = [
     "links",
     "on_and_off",
     "only",
+    "open_macvtap",
     "routes",
     "tcp_offload",
     "zerocopy_on",
