@@ -17,7 +17,7 @@ from zcbed.kernel.patches import read_series
 from zcbed.kernel.prebuilt import built_modules, load_kernel
 from zcbed.kernel.recipe import make_recipe
 from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
-from zcbed.kernel.shipped import BASE_VERSION, find_series, refuse_base
+from zcbed.kernel.shipped import series_bases, wrong_base
 from zcbed.kernel.source import Source, debian_tree, local_tree
 from zcbed.kernel.spec import DebianSource, SourceTree, Spec, parse_spec
 from zcbed.kernel.touched import touched_functions
@@ -94,18 +94,19 @@ def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:
 
 
 def _patched(source: Source, spec: Spec, request: KernelRequest, patches: Sequence[Patch]) -> str:
-    if not any(map(find_series, request.patches)):
+    if not (bases := series_bases(request.patches)):
         return apply_patches(source.store, source.tree, patches)
     # A series may apply to another version and still not build there, which shows much later.
     makefile = source.store.read("cat-file", "blob", f"{source.tree}:Makefile")
-    version = ".".join(re.findall(r"(?m)^(?:VERSION|PATCHLEVEL) = (\d+)", makefile))
-    if version != BASE_VERSION:
-        refuse_base(request.patches, f"{request.spec} is not Linux {BASE_VERSION}")
+    version = tuple(map(int, re.findall(r"(?m)^(?:VERSION|PATCHLEVEL) = (\d{1,9})", makefile)))
+    for name, base in bases.items():
+        if not base.fits(version):
+            raise wrong_base(name, base, f"{request.spec} is not {base}")
     try:
         return apply_patches(source.store, source.tree, patches)
     except ZcbedError as error:
         if isinstance(spec, SourceTree):
-            refuse_base(request.patches, str(error))
+            raise wrong_base(*next(iter(bases.items())), str(error)) from error
         raise
 
 

@@ -1,6 +1,7 @@
 """The series in vm/patches/, which `--patch` knows by name."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
@@ -8,6 +9,25 @@ from zcbed.resources import data_path
 
 BASE_VERSION = "6.12"
 BASE = f"debian-source:{BASE_VERSION}"
+
+
+@dataclass(frozen=True)
+class Base:
+    """What a series was written for."""
+
+    debian: str
+    version: tuple[int, int]
+    or_later: bool = False
+
+    def fits(self, version: tuple[int, ...]) -> bool:
+        return version >= self.version if self.or_later else version == self.version
+
+    def __str__(self) -> str:
+        return "Linux {}.{}".format(*self.version) + (" or later" if self.or_later else "")
+
+
+_USUAL_BASE = Base(BASE_VERSION, (6, 12))
+_BASES = {"fixes": Base("latest", (7, 3), or_later=True)}
 
 
 def shipped_series() -> dict[str, Path]:
@@ -27,7 +47,11 @@ def base_fragments(arguments: Iterable[str]) -> tuple[str, ...]:
     return tuple(str(file) for file in files if file.is_file())
 
 
-def refuse_base(arguments: Iterable[str], misfit: str) -> None:
-    """If a shipped series is among these `--patch` arguments, say what it needs instead."""
-    if series := next(filter(None, map(find_series, arguments)), None):
-        raise ZcbedError(f"{misfit}; the series {series.name} needs --kernel {BASE}")
+def series_bases(arguments: Iterable[str]) -> dict[str, Base]:
+    """Of each shipped series among these `--patch` arguments."""
+    names = (series.name for series in map(find_series, arguments) if series)
+    return {name: _BASES.get(name, _USUAL_BASE) for name in names}
+
+
+def wrong_base(series: str, base: Base, misfit: str) -> ZcbedError:
+    return ZcbedError(f"{misfit}; the series {series} needs --kernel debian-source:{base.debian}")

@@ -9,7 +9,7 @@ from zcbed.kernel.arch import LARGE_PAGES
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.package import is_package
 from zcbed.kernel.prebuilt import find_image, host_image
-from zcbed.kernel.shipped import BASE_VERSION, refuse_base
+from zcbed.kernel.shipped import series_bases, wrong_base
 
 WORKING_FILES = "."
 """As in `TREE@.`: the tree's files as they are, even if it holds a build. No ref has this name."""
@@ -47,10 +47,13 @@ Spec = DebianKernel | DebianSource | PackageFile | ImageFile | SourceTree
 def parse_spec(request: KernelRequest) -> Spec:
     wants_build = request != KernelRequest(request.spec, arch=request.arch)
     spec = _parse(request.spec, wants_build)
-    if isinstance(spec, DebianSource) and spec.series != BASE_VERSION:
-        refuse_base(request.patches, f"{request.spec} is the wrong base")
-    if wants_build and not isinstance(spec, DebianSource | SourceTree):
-        refuse_base(request.patches, f"{request.spec} is already built")
+    is_built = not isinstance(spec, DebianSource | SourceTree)
+    for name, base in series_bases(request.patches).items():
+        if is_built:
+            raise wrong_base(name, base, f"{request.spec} is already built")
+        if isinstance(spec, DebianSource) and spec.series != base.debian:
+            raise wrong_base(name, base, f"{request.spec} is the wrong base")
+    if wants_build and is_built:
         series = spec.series if isinstance(spec, DebianKernel) else "6.12"
         raise ZcbedError(
             f"{request.spec} is already built, but {request.arguments()[2]} needs a source:"
