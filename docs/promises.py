@@ -1,9 +1,14 @@
-"""Write docs/promises.md from the suite: each test's docstring is the promise that it checks."""
+"""Write docs/promises.md from the suite: each test's docstring is the promise that it checks.
+
+The tables of docs/findings.md are written, or checked, along with it.
+"""
 
 import ast
 import itertools
 import sys
 from pathlib import Path
+
+import findings
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PAGE = CHECKOUT / "docs/promises.md"
@@ -41,7 +46,8 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] != ["--check"]:
-        PAGE.write_text(page())
-    elif PAGE.read_text() != page():
-        sys.exit(f"{PAGE} is out of date; run `make docs`")
+    for file, text in ((PAGE, page()), (findings.PAGE, findings.page())):
+        if sys.argv[1:] != ["--check"]:
+            file.write_text(text)
+        elif file.read_text() != text:
+            sys.exit(f"{file} is out of date; run `make docs`")

@@ -8,6 +8,7 @@ from zcbed.kernel.resolve import resolve
 
 # The directories share their helper modules.
 sys.path += [str(Path(__file__).with_name(name)) for name in ("kernel", "run", "verdict")]
+sys.path.append(str(Path(__file__).parents[2] / "docs"))
 pytest.register_assert_rewrite("commands")
 
 

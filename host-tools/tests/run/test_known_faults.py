@@ -1,10 +1,9 @@
 """A known fault excuses its own symptom, in its own tests, on its own kernels."""
 
-import re
 from pathlib import Path
 
 import pytest
-from commands import CHECKOUT, outcomes, refusal, results, zcbed
+from commands import outcomes, refusal, results, zcbed
 from fake_kernels import write
 
 from zcbed.errors import ZcbedError
@@ -162,16 +161,10 @@ def test_run_refuses_the_file(text, message):
     assert message in refusal("run", "--known-faults", "faults.toml", "paths/test_copied_flag.py")
 
 
-def test_findings_describe_every_shipped_fault_and_name_a_test_of_it():
-    findings = (CHECKOUT / "docs/findings.md").read_text()
-    rows = re.findall(r"(?m)^\| `([\w-]+)` \|.* \| (`\w+`[^|]*) \|$", findings)
-    selectors = {name: re.findall(r"`(\w+)`", cell) for name, cell in rows}
-    files = (CHECKOUT / "guest-tests").rglob("known-faults.toml")
-    faults = [fault for file in files for fault in load_toml(file, FaultFile).fault]
-    assert set(selectors) == {fault.name for fault in faults}
-    for name, words in selectors.items():
-        tests = " ".join(test for fault in faults if fault.name == name for test in fault.tests)
-        assert [word for word in words if word not in tests] == []
+@pytest.mark.parametrize(("more", "unsafe"), [("", False), ("memory_safety = true", True)])
+def test_memory_safety_is_optional(tmp_path, more, unsafe):
+    write(tmp_path, {"mine.toml": fault() + more})
+    assert load_toml(tmp_path / "mine.toml", FaultFile).fault[0].memory_safety is unsafe
 
 
 @pytest.mark.parametrize(("more", "notes"), [("", 1), ('checker = "lockdep"', 0)])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, StrictBool
 
 from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.model import Version
@@ -35,6 +35,7 @@ class Fault(Table):
     symptom: Annotated[Text, AfterValidator(_checked_symptom)]
     reason: Text
     checker: Text | None = None
+    memory_safety: StrictBool = False
 
     def concerns(self, version: Version, test_id: str) -> bool:
         named = any(_names(pattern, test_id) for pattern in self.tests)
