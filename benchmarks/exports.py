@@ -15,8 +15,8 @@ from harness import Figure, Sample, run_script, zcbed
 
 from zcbed.engine.plan import Plan
 from zcbed.errors import ZcbedError, unknown_name
-from zcbed.export import source
 from zcbed.export.exporter import Export, export
+from zcbed.export.program import program
 from zcbed.export.trials import Bench
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
@@ -53,10 +53,10 @@ def exported(name: str) -> tuple[Export, KernelRequest]:
 
     if case := CASES["known"].get(name):
         plan = Plan(SuiteOptions(kernel(case["on"]), slow=True), tests=(case["test"],))
-        return export(plan, lambda: None, quietly), kernel(case["sound"])
+        return export(plan, None, quietly), kernel(case["sound"])
     options = SuiteOptions(SEEDED, append=(f"zcbed_fault={name}",), slow=True)
     plan = Plan(options, tests=(CASES["seeded"][name],))
-    return export(plan, lambda: resolve(KernelRequest(BASE), quietly), quietly), KernelRequest()
+    return export(plan, None, quietly), KernelRequest()
 
 
 def lines_if_right(name: str, out: Path) -> int | None:
@@ -69,7 +69,7 @@ def lines_if_right(name: str, out: Path) -> int | None:
     machine, topologies = checked_machine("auto", ()), filter(None, [subject.topology])
     with Lab(resolve(sound, print), machine, topologies) as lab:
         ending = Bench(lab, subject, out / name).start(script)()
-    lines = len(source.program(script, subject).splitlines())
+    lines = len(program(script, subject).splitlines())
     wiring = script.wiring if script.nic_namespace else "-"
     print(
         f"{'right' if ending.passed else 'FALSE ALARM':14}{name:40}{lines:4} {wiring}", flush=True

@@ -7,7 +7,7 @@
 #   usage: run.sh{{ " SENDER_NIC PEER_NIC" if nics }}
 {% if nics %}
 #
-# The two must be connected, and unused. The fault was seen with {{ nics }} as the sender.
+# The two must be connected, and unused. The fault was seen with {{ model }} as the sender.
 {% endif %}
 #
 # Exit status: 1 if the fault shows, 0 if it does not, 4 if this cannot run.
@@ -53,8 +53,18 @@ done
 
 (
 	set -e
+{% for each in namespaces %}
+	ip netns add {{ each | quote }}
+{% endfor %}
+	ip -n {{ namespace | quote }} link set lo up
+{% for nic, end in nics %}
+	ip link set dev "{{ nic }}" netns {{ end }} name eth0
+{% endfor %}
 {% for line in setup %}
 	{{ line }}
+{% endfor %}
+{% for _, end in nics %}
+	timeout 20 /bin/sh -c 'until ip -n {{ end }} link show eth0 | grep -q "state UP"; do :; done'
 {% endfor %}
 ) >&2
 {# `set -e` has no effect on the left of `||`. #}
@@ -64,8 +74,8 @@ if [ $? = 0 ]; then
 else
 	output='the set-up failed' status=4
 fi
-{% for line in teardown %}
-{{ line }}
+{% for nic, end in nics %}
+ip -n {{ end }} link set dev eth0 down netns $$ name "{{ nic }}"
 {% endfor %}
 [ -z "$output" ] || printf '%s\n' "$output" | sed 's/^/# /'
 report $status 'a step before the check went wrong'

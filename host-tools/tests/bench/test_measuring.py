@@ -122,8 +122,11 @@ def test_the_time_meter_gates_nothing():
 
 
 @pytest.mark.slow
-def test_five_boots_agree_and_a_comment_passes_each_time(busy_cores):
+def test_five_boots_agree_and_a_comment_passes_each_time(request):
     Path("comment.patch").write_text(planted.COMMENT.diff())
+    for patches in ((), ("comment.patch",)):
+        resolve(KernelRequest(SOURCE, patches), print)  # Busy cores would double a build's time.
+    request.getfixturevalue("busy_cores")
 
     def boot(*patches):
         with counting(SOURCE, *patches) as session:

@@ -188,8 +188,14 @@ def _submit(make: Callable[[], Call], process: Process, system_name: str, *argum
         mapping = TAPE.define("area", f"(char *)must({code})", type="char *", otherwise=code)
         TAPE.mappings[range(status, status + given[1])] = mapping
     elif status >= 0 and name in _OPENERS:
-        stem = {"socket": "sock" if namespace == "host" else namespace, "accept": "accepted"}
-        stem |= {"open": os.path.basename(str(given[0])), "memfd_create": "file"}
+        stem = {
+            "socket": namespace if namespace in ("sender", "peer") else "sock",
+            "accept": "accepted",
+        }
+        stem |= {
+            "open": "vhost" if given[0] == "/dev/vhost-net" else "file",
+            "memfd_create": "file",
+        }
         stem |= {"eventfd": "event"}
         effect = None if name == "eventfd" else f"must({code})"
         TAPE.descriptors[status] = TAPE.define(

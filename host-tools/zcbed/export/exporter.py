@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,15 +12,15 @@ from zcbed.errors import WAITED, ZcbedError
 from zcbed.export import shrink
 from zcbed.export.recorder import Recorder, Recording
 from zcbed.export.script import Script
-from zcbed.export.source import Subject
+from zcbed.export.subject import Subject
 from zcbed.export.trials import Bench, Ending
-from zcbed.kernel.model import Kernel, Progress
+from zcbed.kernel.model import Kernel, KernelRequest, Progress
 from zcbed.kernel.resolve import resolve
+from zcbed.kernel.series import base_request
 from zcbed.machine.fabric import NicModel
 from zcbed.machine.splats import last_lines, signature
 from zcbed.net.lab import Lab, checked_machine
 from zcbed.report.model import Result
-from zcbed.report.text import abridged
 
 _RUNS, _RUNS_FOR_A_BOOT = 24, 5
 
@@ -37,12 +36,13 @@ class Export:
     """Of the kernel on which it has passed."""
 
 
-def export(plan: Plan, find_sound: Callable[[], Kernel | None], progress: Progress) -> Export:
-    """`find_sound` gives a kernel that may well pass the test."""
+def export(plan: Plan, sound: KernelRequest | None, progress: Progress) -> Export:
+    """The program must pass on `sound`. Without one, the base of a patch serves if it passes."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         result, recording = _record(plan, Path(scratch, "recordings"), progress)
         options, topology = plan.options, recording.topology
-        kernel, sound = resolve(options.kernel, progress), find_sound()
+        kernel = resolve(options.kernel, progress)
+        other = sound or (base_request(options.kernel) if options.kernel.patches else None)
         subject = _subject(result, recording, kernel)
 
         def bench(name: str, its_kernel: Kernel) -> Bench:
@@ -51,8 +51,13 @@ def export(plan: Plan, find_sound: Callable[[], Kernel | None], progress: Progre
             return Bench(lab, subject, Path(scratch, name))
 
         faulty = bench("faulty", kernel)
-        trials = _Trials(faulty, bench("sound", sound) if sound else None, recording, progress)
-        for script in dict.fromkeys(reversed(trials.shortened())):
+        trials = _Trials(faulty, other and bench("sound", resolve(other, progress)), recording)
+        if objection := trials.begin():
+            if sound:
+                raise ZcbedError(f"--sound {sound.spec} does not pass either:\n{objection}")
+            progress("without the patch, the program does not pass either")
+        progress("shrinking")
+        for script in dict.fromkeys([trials.shortest(), trials.first]):
             progress("running it in a new guest, without the agent")
             if (ending := faulty.prove(script)).symptom == trials.symptom:
                 release = trials.sound.lab.kernel.release if trials.sound else None
@@ -60,24 +65,33 @@ def export(plan: Plan, find_sound: Callable[[], Kernel | None], progress: Progre
         raise _does_not_fail(ending)
 
 
+def _first_failing(plan: Plan, progress: Progress) -> Plan:
+    """Of several tests, one that fails, and if possible not by a known fault."""
+    if len(tests := collect(plan)) == 1:
+        return plan
+    progress(f"looking for a failure among {len(tests)} tests")
+    results = carry_out(dataclasses.replace(plan, stop_at_failure=True), progress)[0].tests
+    for outcome in ("fail", "known", "error"):
+        if found := [result.id for result in results if result.outcome == outcome]:
+            return dataclasses.replace(plan, only=frozenset(found[:1]))
+    raise ZcbedError(f"none of the {len(tests)} tests fails on this kernel: nothing to export")
+
+
 def _record(plan: Plan, file: Path, progress: Progress) -> tuple[Result, Recording]:
-    plan = plan.loaded()
-    if len(tests := collect(plan)) != 1:
-        names = abridged([test.id.rpartition("::")[2] for test in tests])
-        raise ZcbedError(f"export takes one test, and this names {len(tests)}: {names}")
-    recorder = Recorder(file)
+    plan, recorder = _first_failing(plan.loaded(), progress), Recorder(file)
     [result] = carry_out(dataclasses.replace(plan, plugins=(recorder,)), progress)[0].tests
     if result.outcome == "pass":
-        raise ZcbedError(f"{result.id} passes on this kernel, so there is nothing to export")
+        raise ZcbedError(f"{result.id} passes on this kernel: nothing to export")
+    progress(f"recorded {result.id}")
     failures = [each for each in recorder.recordings() if each.finding.kind != "error"]
     if not failures:
         raise ZcbedError(f"{result.id} gives no verdict ({result.outcome}): {result.message}")
     # A new failure says more than a known one beside it.
     failures = [each for each in failures if not each.finding.known_fault] or failures
     assert plan.faults
-    if unsafe := [name for each in failures if (name := each.finding.known_fault) in ()]:
+    if unsafe := plan.faults.of_memory_safety() & {each.finding.known_fault for each in failures}:
         raise ZcbedError(
-            f"'{unsafe[0]}' is a fault of memory safety, for which zcbed writes no reproducer;"
+            f"'{min(unsafe)}' is a fault of memory safety, for which zcbed writes no reproducer;"
             " see docs/findings.md"
         )
     recording = next((each for each in failures if each.script), failures[0])
@@ -108,44 +122,38 @@ def _does_not_fail(ending: Ending) -> ZcbedError:
 
 
 class _Trials:
-    def __init__(
-        self, faulty: Bench, sound: Bench | None, recording: Recording, progress: Progress
-    ) -> None:
+    def __init__(self, faulty: Bench, sound: Bench | None, recording: Recording) -> None:
         assert recording.script
-        self._faulty, self.sound = faulty, sound
-        self._script, self._recording = recording.script, recording
-        self._progress = progress
-        self._runs = 0
+        self.first = recording.script
+        self.sound = sound
         self.symptom: object = None
+        self._faulty = faulty
+        self._recording = recording
+        self._runs = 0
 
-    def shortened(self) -> list[Script]:
-        """The script as it was recorded, and at its shortest."""
-        first, topology = self._script, self._recording.topology
-        on_faulty, on_sound = self._run(first)
-        self.symptom = on_faulty.symptom
-        report = self._recording.finding.report
+    def begin(self) -> str | None:
+        """Try the script as it was recorded. Return its output if the sound kernel is not."""
+        on_faulty, on_sound = self._run(self.first)
+        self.symptom, report = on_faulty.symptom, self._recording.finding.report
         if not self.symptom or (report and self.symptom != {signature(report)}):
             raise _does_not_fail(on_faulty)
-        if on_sound and not on_sound.passed:
-            assert self.sound
-            self._progress(
-                f"Linux {self.sound.lab.kernel.release} does not pass the program either"
-            )
-            self.sound.lab.discard_guest()
-            self.sound = None
+        if not (self.sound and on_sound) or on_sound.passed:
+            return None
+        self.sound.lab.discard_guest()
+        self.sound = None
+        return last_lines(on_sound.output, 6)
+
+    def shortest(self) -> Script:
+        topology = self._recording.topology
         nic = topology.file.nic if topology else None
         plain = nic is not None and nic.hardware == NicModel() and not nic.tx_ring
         checked = self.sound is not None
-
-        def rewired(script: Script) -> Script:
-            others = shrink.stand_ins(script, checked=checked, plain_nic=plain)
-            return next(filter(self._is_as_good, others), script)
-
-        self._progress("shrinking")
-        shortest = shrink.shrunk(rewired(first), self._is_as_good, checked=checked)
+        stand_ins = shrink.stand_ins(self.first, checked=checked, plain_nic=plain)
+        script = next(filter(self._is_as_good, stand_ins), self.first)
+        script = shrink.shrunk(script, self._is_as_good, checked=checked)
         for bench in filter(None, (self._faulty, self.sound)):
             bench.lab.discard_guest()
-        return [first, shortest]
+        return script
 
     def _is_as_good(self, script: Script) -> bool:
         self._runs += 1

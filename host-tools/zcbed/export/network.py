@@ -8,7 +8,7 @@ from typing import Any
 
 from zcbed.export import blame
 from zcbed.export.literals import string
-from zcbed.export.tape import TAPE, leave_out, name_of, quietly, refuse, translates
+from zcbed.export.tape import TAPE, WIRE, leave_out, name_of, quietly, refuse, translates
 from zcbed.export.values import WITNESS, Compared
 from zcbed.guest import netlink
 from zcbed.guest.guest import Guest
@@ -25,7 +25,6 @@ from zcbed.net.hold import Gate, Lane
 from zcbed.net.path import NetworkPath
 from zcbed.net.wire import Wire
 
-WIRE = "needs the host's view of the wire"
 _PLUG_ACTIONS = {
     holds.BUFFER: "block",
     holds.RELEASE_ONE: "release",
@@ -145,11 +144,12 @@ def _reached(_: object, patience: Patience, condition: Callable[[], object], *mo
 _REACHED = Patience.reached.__wrapped__  # type: ignore[attr-defined]
 
 
-def _index(device: Device, index: Callable[[Device], int] = vars(Device)["index"].fget) -> int:
-    TAPE.devices[number := quietly(lambda: index(device))] = device.name
-    return number
+def _index(device: Device) -> int:
+    TAPE.devices[index := int(quietly(lambda: _INDEX(device)))] = device.name
+    return index
 
 
+_INDEX = vars(Device)["index"].fget
 Device.index = property(_index)  # type: ignore[assignment, method-assign]
 
 
@@ -225,8 +225,8 @@ def _queue_length(length: Callable[[], int], gate: Gate, lane: Lane) -> int:
 
 
 @translates(Wire, "frames", "packets", "wait")
-def _look_at_the_wire(look: Callable[[], Any], *_: object) -> Any:
-    TAPE.missed = WIRE
+def _look_at_the_wire(look: Callable[[], Any], wire: Wire, *_: object) -> Any:
+    TAPE.saw_the_wire |= not wire._patience.auditing
     TAPE.unmet = None
     seen = quietly(look)
     TAPE.settle()

@@ -13,7 +13,7 @@ from zcbed.errors import WAITED, KernelFailure
 from zcbed.export import blame
 from zcbed.export.literals import string
 from zcbed.export.script import Check, Claim, Script
-from zcbed.export.tape import TAPE, quietly, translates
+from zcbed.export.tape import TAPE, WIRE, quietly, translates
 from zcbed.export.values import WITNESS, Shown, callers
 from zcbed.guest.checks import Checks
 from zcbed.guest.guest import KernelBug
@@ -156,7 +156,7 @@ def _recording(item: pytest.Item, finding: Finding, check: Check | None) -> Reco
     obstacles = [s.text for s in (script.steps if script else steps) if s.role == "obstacle"]
     if obstacles or not script:
         lost = "checks something that export cannot trace to an answer of the kernel"
-        recording.obstacle = next(iter(obstacles), TAPE.missed or lost)
+        recording.obstacle = next(iter(obstacles), WIRE if TAPE.saw_the_wire else lost)
     elif len(script.steps) > STEPS_LIMIT:
         recording.obstacle = f"makes {len(script.steps)} calls, and the limit is {STEPS_LIMIT}"
     else:

@@ -1,6 +1,7 @@
 """A test's calls as C statements and commands, and the one check at their end."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -11,6 +12,8 @@ VARIABLE = re.compile(r"@([a-z_]+)\d+")
 HOST = "host"
 """The namespace that stands in for the guest's initial one."""
 
+IPROUTE_TOOLS = ("ip", "tc", "bridge")
+
 Wiring = Literal["dummy", "veth", "nic"]
 _OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 
@@ -20,6 +23,14 @@ class Command:
     namespace: str
     words: tuple[str, ...]
     stdin: str = ""
+
+    def __str__(self) -> str:
+        tool, *rest = self.words
+        words = [tool, "-n", self.namespace, *rest]
+        if tool not in IPROUTE_TOOLS:
+            words = ["ip", "netns", "exec", self.namespace, *self.words]
+        feed = f"printf %s {shlex.quote(self.stdin)} | " if self.stdin else ""
+        return feed + shlex.join(words)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +52,7 @@ class Step:
 
     @property
     def text(self) -> str:
-        return self.code if isinstance(self.code, str) else " ".join(self.code.words)
+        return str(self.code)
 
     @property
     def uses(self) -> set[str]:
@@ -97,6 +108,11 @@ class Script:
     @property
     def checked(self) -> set[str]:
         return variables_in(*map(str, self.check.claims))
+
+    @property
+    def first_namespace(self) -> str:
+        """Where the program starts."""
+        return next((step.namespace for step in self.steps if step.namespace), HOST)
 
     @property
     def needs_nics(self) -> bool:

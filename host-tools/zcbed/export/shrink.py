@@ -51,7 +51,7 @@ def shrunk(script: Script, judge: Judge, *, checked: bool) -> Script:
 def _droppable(script: Script, role: str) -> list[Step]:
     """A wait stays, or the program would pass and fail by chance. So do the sysctls."""
     steps = (step for step in script.steps if step.role == role and not step.inert)
-    return [step for step in steps if not step.needed_by and not step.text.startswith("sysctl")]
+    return [step for step in steps if not step.needed_by and " sysctl " not in step.text]
 
 
 def _dropping(script: Script, groups: list[list[Step]], judge: Judge) -> Script:

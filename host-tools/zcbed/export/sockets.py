@@ -8,7 +8,7 @@ from typing import Any
 
 from zcbed.export import literals, structures
 from zcbed.export.script import Claim
-from zcbed.export.tape import TAPE, leave_out, quietly, refuse, translates
+from zcbed.export.tape import TAPE, WIRE, leave_out, quietly, refuse, translates
 from zcbed.export.values import Data, Listing, Outcome
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call, Process
@@ -198,4 +198,4 @@ def _locked_pages(measure: Callable[[], int], *_: object, **__: object) -> int:
 
 leave_out(Socket, "queue_deadline", "queue_wait", "option_bytes")
 leave_out(Flow, "_read_arrivals")
-refuse(ScriptedFlow, ["__init__"], "needs the host's view of the wire, to play the peer")
+refuse(ScriptedFlow, ["__init__"], f"{WIRE}, to play the peer")

@@ -17,10 +17,16 @@ RAMP_PERIOD = 211
 """Of fill() in helpers.c. It is prime, and keeps below the poison."""
 SCRATCH_SIZE = 1 << 20
 _RUN = 8
-_TYPES = dict(zip("BbHhIiQqNP", [
-    *("unsigned char", "char", "unsigned short", "short", "unsigned int", "int"),
-    *("unsigned long", "long", "size_t", "const void *"),
-], strict=True))  # fmt: skip
+_TYPES = {"b": "char", "h": "short", "i": "int", "q": "long"}
+_TYPES |= {code.upper(): f"unsigned {name}" for code, name in _TYPES.items()}
+_TYPES |= {"N": "size_t", "P": "const void *"}
+_ADDRESS_TYPES: dict[tuple[int, int], str] = {
+    (socket.AF_UNSPEC, 16): "sockaddr",
+    (socket.AF_INET, 16): "sockaddr_in",
+    (socket.AF_INET6, 28): "sockaddr_in6",
+    (socket.AF_PACKET, 20): "sockaddr_ll",
+    (socket.AF_VSOCK, 16): "sockaddr_vm",
+}
 
 
 class Shape(NamedTuple):
@@ -83,7 +89,7 @@ def _structure(given: Struct) -> str:
     if given.layout == MMSGHDR.removesuffix("I0P"):
         return f"&(struct msghdr){message(given.fields)}"
     values = [_field("", field) for field in given.fields]
-    members = []
+    members: list[str] = []
     for count, code in re.findall(r"(\d*)(\D)", given.layout):
         if code in "sx":
             values[len(members) : len(members)] = ['""'] if code == "x" else []
@@ -101,9 +107,8 @@ def vector(parts: list[tuple[Any, int]]) -> str:
 
 
 def message(fields: tuple[Any, ...]) -> str:
-    name, name_size, parts, count, control, control_size, _ = (
-        field.target if isinstance(field, Pointer) else field for field in fields
-    )
+    targets: list[Any] = [each.target if isinstance(each, Pointer) else each for each in fields]
+    name, name_size, parts, count, control, control_size, _ = targets
     words = [f".msg_name = {address(name)}", f".msg_namelen = {size_of(name, name_size)}"]
     words = [*(words if name else []), f".msg_iov = {value(parts)}", f".msg_iovlen = {count}"]
     if control:
@@ -157,11 +162,9 @@ def address(packed: Any) -> str:
 
 
 def size_of(packed: object, size: int) -> str:
-    types = {(socket.AF_INET, 16): "_in", (socket.AF_INET6, 28): "_in6", (socket.AF_UNSPEC, 16): ""}
-    types |= {(socket.AF_PACKET, 20): "_ll", (socket.AF_VSOCK, 16): "_vm"}
     family = _family(packed)
-    exact = family in types and family[1] == size
-    return f"sizeof(struct sockaddr{types[family]})" if family and exact else str(size)
+    name = _ADDRESS_TYPES.get(family) if family and family[1] == size else None
+    return f"sizeof(struct {name})" if name else str(size)
 
 
 def ramp(size: int, first: int) -> bytes:

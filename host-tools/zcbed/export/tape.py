@@ -21,6 +21,9 @@ Promise = Callable[[str], Check | None]
 """Given a ledger's complaint, the check that says the same."""
 
 
+WIRE = "needs the host's view of the wire"
+
+
 class Tape:
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -37,8 +40,7 @@ class Tape:
         """That of the ledger which was asked last."""
         self.unmet: Check | None = None
         """What the last wait was for."""
-        self.missed: str | None = None
-        """What the test has looked at that a program cannot."""
+        self.saw_the_wire = False
         self._numbers = itertools.count()
 
     @property
@@ -49,9 +51,7 @@ class Tape:
         self.steps.append(Step(code, **details))
 
     def define(self, stem: str, code: str, **details: Any) -> str:
-        variable = (
-            f"@{re.sub('[^a-z]+', '_', stem.lower()).strip('_') or 'fd'}{next(self._numbers)}"
-        )
+        variable = f"@{stem.lower()}{next(self._numbers)}"
         self.add(code, variable=variable, **details)
         return variable
 

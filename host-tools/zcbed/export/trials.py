@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
-from zcbed.export import source
+from zcbed.export.program import program
+from zcbed.export.runner import runner
 from zcbed.export.script import Script
-from zcbed.export.source import Subject
+from zcbed.export.subject import Subject
 from zcbed.guest.boot import run_without_agent
 from zcbed.guest.channel import GuestLost
 from zcbed.guest.guest import KernelBug
@@ -154,8 +155,8 @@ class Bench:
     def _build(self, script: Script, *flags: str) -> None:
         directory = self._directory
         directory.mkdir(exist_ok=True)
-        (directory / "repro.c").write_text(source.program(script, self._subject))
-        (directory / "run.sh").write_text(source.runner(script, self._subject))
+        (directory / "repro.c").write_text(program(script, self._subject))
+        (directory / "run.sh").write_text(runner(script, self._subject))
         compiler = self.lab.kernel.architecture.tool("gcc")
         options = ("-O2", "-Wall", "-Wextra", "-Werror", "-static", "-pthread", "-s", *flags)
         run_tool([compiler, *options, "-o", "repro", "repro.c"], cwd=directory)

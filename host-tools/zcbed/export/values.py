@@ -127,9 +127,10 @@ class Number(Traced, int):
         sides = [(int(self), self.expression), (int(other), theirs)]
         (first, left), (second, right) = reversed(sides) if swapped else sides
         value = getattr(operator, f"__{name}__")(first, second)
-        # C rounds a quotient otherwise than Python does.
         if name in ("floordiv", "truediv") and first % second:
-            return value
+            # C rounds a quotient towards 0, and only a shift rounds it down.
+            shifts = name == "floordiv" and second.bit_count() == 1 and not swapped
+            return Number(value, f"({left} >> {second.bit_length() - 1})") if shifts else value
         return Number(int(value), f"({left} {_ARITHMETIC[name]} {right})")
 
 

@@ -73,7 +73,10 @@ def _open(make: Any, *_: object, **__: object) -> Backend:
     mode = flags(given.get("mode", 0) | (0x4000 if backend.header_size else 0), _TAP_FLAGS)
     code = f"open_tap({string(node)}, {string(device.name)}, {mode}, {backend.header_size})"
     TAPE.descriptors[int(backend.fd)] = TAPE.define(
-        device.name, code, namespace=name_of(device.namespace), otherwise=code
+        "wire" if device.name == "wire" else "tap",
+        code,
+        namespace=name_of(device.namespace),
+        otherwise=code,
     )
     _taps.append(backend)
     return backend

@@ -93,6 +93,9 @@ class KnownFaults:
                 ) from None
         return None
 
+    def of_memory_safety(self) -> set[str]:
+        return {fault.name for _, fault in self._faults if fault.memory_safety}
+
     def vanished(self, version: Version, results: Sequence[Result]) -> list[str]:
         """A note for each fault whose tests ran, and all passed."""
         return [
