@@ -51,7 +51,8 @@ def export(plan: Plan, sound: KernelRequest | None, progress: Progress) -> Expor
             return Bench(lab, subject, Path(scratch, name))
 
         faulty = bench("faulty", kernel)
-        trials = _Trials(faulty, other and bench("sound", resolve(other, progress)), recording)
+        control = bench("sound", resolve(other, progress)) if other else None
+        trials = _Trials(faulty, control, recording)
         if objection := trials.begin():
             if sound:
                 raise ZcbedError(f"--sound {sound.spec} does not pass either:\n{objection}")

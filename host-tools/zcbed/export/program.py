@@ -78,7 +78,8 @@ def _check(script: Script, subject: Subject) -> list[str]:
     wanted = " or ".join(map(str, claims))
     # The names of variables go into this literal, so it must keep their marks.
     expected = string(wanted.replace("@", "\0").replace("%", "%%")).replace("\\000", "@")
-    complaint = string(f"{subject.complaint.replace('%', '%%')}\n") if subject.complaint else ""
+    text = subject.complaint.replace("%", "%%").replace("\0", " ")
+    complaint = string(f"{text}\n") if text else ""
     got = f"({left})" if re.search(r" [-+*/%>]", left := claims[0].left) else left
     message = f'{complaint} "expected {expected[1:-1]}, got %ld"'.strip()
     return [
