@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := host-tools/install-packages
 SERIES := 5.10 6.1 6.12 latest
 
-.PHONY: run test test-full test-hosts lint bench mutation mutants docs venv for-run for-build for-test for-bench
+.PHONY: run test test-full test-hosts lint bench mutation mutants exports docs venv for-run for-build for-test for-bench
 .NOTPARALLEL:
 
 run: for-run
@@ -51,6 +51,9 @@ mutation: for-build
 
 mutants: for-build .venv/has-dev
 	$(BIN)/python benchmarks/mutate.py $(ARGS)
+
+exports: for-build
+	$(BIN)/python benchmarks/exports.py $(ARGS)
 
 docs: for-run
 	$(BIN)/python docs/promises.py

@@ -65,13 +65,13 @@ enum { KSFT_PASS = 0, KSFT_FAIL = 1, KSFT_SKIP = 4 };
 /* Let what is under way happen. */
 #define settle() usleep(PATIENCE_MS * 100)
 
-/* Run a command as root, and return its exit status. */
+/* Run a command as root. After a fork(), a write to a sent page would go to a copy of it. */
 static int status_of(const char *command)
 {
 	int status;
 
-	if (!must(fork()))
-		_exit(setuid(0) ?: execl("/bin/sh", "sh", "-c", command, NULL));
+	if (!vfork())
+		_exit(syscall(SYS_setuid, 0) ?: execl("/bin/sh", "sh", "-c", command, NULL));
 	must(waitpid(-1, &status, 0));
 	return WEXITSTATUS(status);
 }

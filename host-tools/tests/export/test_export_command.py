@@ -43,7 +43,7 @@ def test_a_known_fault_becomes_a_short_program_on_a_dummy_device():
     [
         ("test_passes", "passes on this kernel"),
         ("test_reads_the_wire", "needs the host's view of the wire"),
-        pytest.param("test_stalls_the_tap", "outside its namespaces", marks=pytest.mark.slow),
+        pytest.param("test_stalls_the_tap", "needs a stalled tap", marks=pytest.mark.slow),
         ("test_fails_by_itself", "cannot trace to an answer of the kernel"),
     ],
 )

@@ -39,7 +39,7 @@ class Recording:
     calls: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Recorder:
     """A pytest plugin, which a worker gets with its plan."""
 
