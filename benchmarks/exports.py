@@ -72,7 +72,8 @@ def lines_if_right(name: str, out: Path) -> int | None:
     lines = len(program(script, subject).splitlines())
     wiring = script.wiring if script.nic_namespace else "-"
     print(
-        f"{'right' if ending.passed else 'FALSE ALARM':14}{name:40}{lines:4} {wiring}", flush=True
+        f"{'right' if ending.passed else 'FALSE ALARM':14}{name:40}{lines:4} {wiring:6}{subject.test}",
+        flush=True,
     )
     if not ending.passed:
         print(ending.output)

@@ -38,4 +38,4 @@ def test_wants_a_copy_from_a_nic(flow):
     with flow.path.held():
         flow.send(buffer, MSG_ZEROCOPY)
         buffer.fill(b"B")
-    assert flow.received() == b"A" * 1000, "100%s of `it` @buf1 */ \"changed\" \\"
+    assert flow.received() == b"A" * 1000, '100%s of `it` @buf1 */ "changed" \\'

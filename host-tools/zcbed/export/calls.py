@@ -210,7 +210,7 @@ def _submit(make: Callable[[], Call], process: Process, system_name: str, *argum
         effect = f"must({code})" if status >= 0 else f"must_fail({code}, {error})"
         variable = TAPE.define("ret", f"or_errno({code})", namespace=where, otherwise=effect)
         call.returned = Number(status, variable)
-        TAPE.names[Call] = variable
+        TAPE.last_result = variable
     if name == "close":
         TAPE.descriptors.pop(int(given[0]), None)
     return call

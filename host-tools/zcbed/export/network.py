@@ -123,7 +123,7 @@ def _barrier(barrier: Callable[[], None], _: NetworkPath) -> None:
 
 
 @translates(Patience, "reached")
-def _reached(_: object, patience: Patience, condition: Callable[[], object], *more: Any) -> bool:
+def _reached(wait: Any, patience: Patience, condition: Callable[[], object], *more: Any) -> bool:
     """The comparisons of the last look say what the wait was for."""
     events, first = WITNESS.events, len(WITNESS.events)
 
@@ -131,7 +131,7 @@ def _reached(_: object, patience: Patience, condition: Callable[[], object], *mo
         del events[first:]
         return condition()
 
-    reached = bool(_REACHED(patience, look, *more))
+    reached = bool(wait.func(patience, look, *more))
     comparisons = [event for event in events[first:] if isinstance(event, Compared)]
     TAPE.unmet = None if reached else blame.opposite(comparisons)
     if reached and comparisons:
@@ -139,9 +139,6 @@ def _reached(_: object, patience: Patience, condition: Callable[[], object], *mo
     elif reached:
         TAPE.settle()
     return reached
-
-
-_REACHED = Patience.reached.__wrapped__  # type: ignore[attr-defined]
 
 
 def _index(device: Device) -> int:

@@ -24,6 +24,7 @@ from zcbed.plugin.testbed import TESTBED, boot_arguments_of, cell_of
 from zcbed.report.finding import Finding
 
 STEPS_LIMIT = 2000
+_KERNEL_LOG = TAPE.define("kmsg", "kernel_log()")
 
 
 @dataclass
@@ -55,7 +56,6 @@ class Recorder:
         from zcbed.export import calls, network, sockets, uring, vhost  # noqa: F401
 
         _listen_for_failures(self._failures)
-        TAPE.names["kmsg"] = TAPE.define("kmsg", "kernel_log()")
 
     def pytest_assertrepr_compare(self, op: str, left: object, right: object) -> None:
         frame = sys._getframe()
@@ -136,9 +136,7 @@ def _check_of_log(finding: Finding) -> Check | None:
         return None
     TAPE.settle()
     word = finding.headline.split()[0]
-    return Check(
-        (Claim(f"logged({TAPE.names['kmsg']}, {string(word)})", "==", "0", TAPE.position),), True
-    )
+    return Check((Claim(f"logged({_KERNEL_LOG}, {string(word)})", "==", "0", TAPE.position),), True)
 
 
 def _recording(item: pytest.Item, finding: Finding, check: Check | None) -> Recording:

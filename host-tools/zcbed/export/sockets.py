@@ -11,7 +11,7 @@ from zcbed.export.script import Claim
 from zcbed.export.tape import TAPE, WIRE, leave_out, quietly, refuse, translates
 from zcbed.export.values import Data, Listing, Outcome
 from zcbed.guest.guest import Guest
-from zcbed.guest.process import Call, Process
+from zcbed.guest.process import Process
 from zcbed.guest.sockets import MemoryInfo, Socket
 from zcbed.interfaces.vsock import VsockFlow
 from zcbed.zerocopy import memlock
@@ -119,7 +119,7 @@ def _stray_ids(stray: Callable[[], list[int]], sender: Sender) -> list[int]:
 
 @translates(Sender, "try_send")
 def _try_send(send: Callable[[], str], *_: object, **__: object) -> str:
-    return Outcome(send(), TAPE.names[Call])
+    return Outcome(send(), TAPE.last_result)
 
 
 @translates(Flow, "received", "received_so_far")

@@ -35,11 +35,12 @@ class Tape:
         self.mappings: dict[range, str] = {}
         self.devices: dict[int, str] = {}
         self.names: dict[object, str] = {}
-        """The variable of each ring, frame and call."""
+        """The variable of each ring, frame, call and output."""
         self.promise: Promise = lambda _: None
         """That of the ledger which was asked last."""
         self.unmet: Check | None = None
         """What the last wait was for."""
+        self.last_result = ""
         self.saw_the_wire = False
         self._numbers = itertools.count()
 

@@ -28,6 +28,7 @@ _SEND_FLAGS = {
 }
 _rings: dict[Request, Ring] = {}
 _placed: dict[int, str] = {}
+_awaited: set[str] = set()
 _last_look: dict[Ring, int] = {}
 
 
@@ -126,8 +127,8 @@ def _wait(
     _submit_what_is_prepared(ring)
     quietly(wait)
     for claim in quietly(awaited):
-        if str(claim) not in TAPE.names:
-            TAPE.names[str(claim)] = ""
+        if str(claim) not in _awaited:
+            _awaited.add(str(claim))
             TAPE.wait(claim)
     _last_look[ring] = TAPE.position
 
