@@ -63,7 +63,7 @@ def lines_if_right(name: str, out: Path) -> int | None:
     try:
         result, sound = exported(name)
     except ZcbedError as error:
-        print(f"NOT EXPORTED  {name}: {error}", flush=True)
+        print(f"NOT EXPORTED  {name}: {error}")
         return None
     script, subject = result.script, result.subject
     machine, topologies = checked_machine("auto", ()), filter(None, [subject.topology])
@@ -71,10 +71,8 @@ def lines_if_right(name: str, out: Path) -> int | None:
         ending = Bench(lab, subject, out / name).start(script)()
     lines = len(program(script, subject).splitlines())
     wiring = script.wiring if script.nic_namespace else "-"
-    print(
-        f"{'right' if ending.passed else 'FALSE ALARM':14}{name:40}{lines:4} {wiring:6}{subject.test}",
-        flush=True,
-    )
+    verdict = "right" if ending.passed else "FALSE ALARM"
+    print(f"{verdict:14}{name:40}{lines:4} {wiring:6}{subject.test}")
     if not ending.passed:
         print(ending.output)
     return lines if ending.passed else None
