@@ -74,7 +74,8 @@ def _difference(
             return claim(id_, "times", "==", ids(log).count(id_) + lacking)
     for id_, other in zip(want, have, strict=True):
         if id_ != other:
-            return claim(id_, "nth", "<", claim(other, "nth", "", "").left)
+            # Ids that rise may share a notification.
+            return claim(id_, "nth", "<=" if id_ < other else "<", claim(other, "nth", "", "").left)
     for mine, theirs in zip(wanted, got, strict=False):
         if mine.last != theirs.last:
             return claim(mine.first, "ee.ee_data", "==", mine.last)
