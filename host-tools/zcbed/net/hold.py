@@ -16,7 +16,7 @@ _RTM_NEWQDISC, _RTM_DELQDISC, _RTM_GETQDISC = 36, 37, 38
 _TCA_KIND, _TCA_OPTIONS, _TCA_STATS = 1, 2, 3
 _ROOT, _PRIO = 0xFFFFFFFF, 0x1_0000
 BUFFER, RELEASE_ONE, RELEASE_INDEFINITE = 0, 1, 2
-_LIMIT, _ROOM = 3, 1 << 30
+LIMIT, ROOM = 3, 1 << 30
 
 
 class Lane(enum.IntEnum):
@@ -29,6 +29,8 @@ class Lane(enum.IntEnum):
 
 _BYPASS_BAND = 2
 """The other two lanes have the `prio` band of their own number."""
+ALWAYS_PASSES = _PRIO + _BYPASS_BAND + 1
+"""An SO_PRIORITY that names the bypass's class, so that neither map nor filter is asked."""
 
 
 @contextlib.contextmanager
@@ -53,23 +55,36 @@ class Gate:
         self._change(self._root, "prio", options, netlink.CREATE | netlink.REPLACE)
         self._plugged: set[Lane] = set()
 
+    @property
+    def descriptor(self) -> int:
+        """The agent's, of the netlink socket."""
+        return int(self._socket.fd)
+
     def plug(self, lane: Lane, action: int) -> None:
         if lane not in self._plugged:
             self._plugged.add(lane)
-            self._change(self._plug(lane), "plug", struct.pack("iI", 0, _ROOM), netlink.CREATE)
+            self._change(self._plug(lane), "plug", struct.pack("iI", 0, ROOM), netlink.CREATE)
             self.plug(lane, RELEASE_INDEFINITE)
         self._change(self._plug(lane), "plug", struct.pack("iI", action, 0))
 
     def limit(self, lane: Lane, size: int) -> None:
-        self._change(self._plug(lane), "plug", struct.pack("iI", _LIMIT, size))
+        self._change(self._plug(lane), "plug", struct.pack("iI", LIMIT, size))
 
     def plug_call(self, lane: Lane, action: int) -> tuple[Argument, ...]:
         """The arguments of a `sendto` that does what `plug` does, and asks for no answer."""
         if lane not in self._plugged:
             self.plug(lane, RELEASE_INDEFINITE)
-        settings = _settings("plug", struct.pack("iI", action, 0))
-        message = netlink.message(_RTM_NEWQDISC, self._plug(lane), settings)
-        return self._socket.fd, message, len(message), 0, None, 0
+        return self._call(self._plug(lane), "plug", struct.pack("iI", action, 0))
+
+    def lane_call(self, lane: Lane) -> tuple[Argument, ...]:
+        """Those of one that gives the packets of every priority this lane."""
+        bands = [min(lane, _BYPASS_BAND)] * 16
+        return self._call(self._root, "prio", struct.pack("i16B", _BYPASS_BAND + 1, *bands))
+
+    def mirror(self, target: Device) -> None:
+        """Send a clone of each packet to another device."""
+        rule = f"parent 1: matchall action mirred egress mirror dev {target.name}"
+        self._device.namespace.configure([f"tc filter add dev {self._device.name} {rule}"])
 
     def unplug(self, lane: Lane) -> None:
         """Remove a lane's plug, which drops what it holds."""
@@ -95,6 +110,10 @@ class Gate:
 
     def _header(self, handle: int, parent: int) -> bytes:
         return struct.pack("B3xiIII", socket.AF_UNSPEC, self._index, handle, parent, 0)
+
+    def _call(self, qdisc: bytes, kind: str, options: bytes) -> tuple[Argument, ...]:
+        message = netlink.message(_RTM_NEWQDISC, qdisc, _settings(kind, options))
+        return self._socket.fd, message, len(message), 0, None, 0
 
     def _change(self, qdisc: bytes, kind: str, options: bytes, flags: int = 0) -> None:
         settings = _settings(kind, options)
@@ -132,7 +151,7 @@ class Hold(contextlib.AbstractContextManager["Hold"]):
         try:
             yield
         finally:
-            self._gate.limit(self._lane, _ROOM)
+            self._gate.limit(self._lane, ROOM)
 
     def mark(self) -> None:
         """Remember the packets that came since the last mark, for `release_marked`."""
