@@ -25,7 +25,8 @@ class Command:
         self._stdin = stdin
         self._streams = [process.post("memfd_create", "stream", os.MFD_CLOEXEC) for _ in range(3)]
         process.post("pwrite64", self._streams[0], stdin, len(stdin.encode()), 0)
-        vector = Struct("P" * (len(argv) + 1), *map(Pointer, argv), 0)
+        words = [Pointer(os.fsencode(word) + b"\0") for word in argv]
+        vector = Struct("P" * (len(words) + 1), *words, 0)
         try:
             self.pid = process.call("spawn", vector, *self._streams)
         except GuestError as error:
