@@ -26,6 +26,8 @@ COMMANDS = {
     "repro": "reproduce a TOCTTOU or tcpdump scenario",
     "explain": "say where and why each send is copied",
     "explore": "try random sequences of operations, and shrink a failure",
+    "export": "turn a failing test into a stand-alone C program",
+    "audit": "judge a program's own use of zerocopy",
     "bench": "measure what zerocopy costs, and gate regressions",
     "build": "fetch or build a kernel without booting it",
     "cache": "list or prune cached kernels and builds",

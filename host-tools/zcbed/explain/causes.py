@@ -24,7 +24,7 @@ _MORE_THAN_HEADERS = 256
 _NIC_DRIVER = re.compile(r"virtnet_poll|e1000_clean.*")
 _INTERRUPTED = ("handle_softirqs", "__do_softirq")
 _LOCAL_DELIVERY = "local delivery"
-_SEND_CALL = "the send call itself"
+SEND_CALL = "the send call itself"
 _NFQUEUE = "(__)?nfqnl_.*"
 
 # These get a copy of their own, and the packet goes on with the sender's pages.
@@ -110,7 +110,7 @@ def _copies(events: Sequence[Event]) -> Iterator[Copy]:
             shared &= not any(map(_NIC_DRIVER.fullmatch, callers))
         elif event.name in SEND and callers and not _pins(events[index + 1 :]):
             # The copy routines of lib/ cannot be probed, but a send either pins or copies.
-            yield Copy(function=callers[0], behalf=_SEND_CALL, stack=callers, after_mark=marked)
+            yield Copy(function=callers[0], behalf=SEND_CALL, stack=callers, after_mark=marked)
         elif event.name == ORPHAN and shared:
             function, behalf = ORPHAN, _requester(callers)
             if behalf == _LOCAL_DELIVERY and any(e.name in FORWARD for e in events[index:]):

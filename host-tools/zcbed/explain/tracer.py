@@ -12,7 +12,7 @@ from zcbed.explain.events import Event, parse_trace
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import AT_FDCWD
 
-_ROOT = "/run/zcbed-tracing"
+TRACEFS = "/run/zcbed-tracing"
 _GROUP = "events/zcbed"
 _FILTER = f"len >= {causes.SMALLEST_PAYLOAD}"
 _TRACEPOINTS = {
@@ -49,19 +49,19 @@ class Tracer(contextlib.AbstractContextManager["Tracer"]):
         if guest.has("IPV6"):
             guest.require("IPV6")  # A module has probe points once loaded.
         self._guest = guest
-        guest.agent.submit("mkdirat", AT_FDCWD, _ROOT, 0o755).status()
-        if guest.agent.submit("mount", "tracefs", _ROOT, "tracefs", 0, None).status() < 0:
+        guest.agent.submit("mkdirat", AT_FDCWD, TRACEFS, 0o755).status()
+        if guest.agent.submit("mount", "tracefs", TRACEFS, "tracefs", 0, None).status() < 0:
             raise Untraceable("the kernel has no tracefs (CONFIG_FTRACE)")
         with contextlib.ExitStack() as undo:
-            undo.callback(guest.agent.call, "umount2", _ROOT, 0)
-            if not guest.exists(f"{_ROOT}/kprobe_events"):
+            undo.callback(guest.agent.call, "umount2", TRACEFS, 0)
+            if not guest.exists(f"{TRACEFS}/kprobe_events"):
                 raise Untraceable("the kernel lacks CONFIG_KPROBE_EVENTS")
             self._write("tracing_on", "0")
             undo.callback(self._write, "kprobe_events", "")
             for probe in probes:
                 self._define(probe)
             for tracepoint, condition in _TRACEPOINTS.items():
-                if not guest.exists(f"{_ROOT}/{tracepoint}"):
+                if not guest.exists(f"{TRACEFS}/{tracepoint}"):
                     raise Untraceable(f"the kernel lacks {tracepoint}")
                 self._write(f"{tracepoint}/filter", condition)
             enables = (f"{events}/enable" for events in (_GROUP, *_TRACEPOINTS))
@@ -78,7 +78,7 @@ class Tracer(contextlib.AbstractContextManager["Tracer"]):
         self._write("tracing_on", "1")
         yield events
         self._write("tracing_on", "0")
-        events += parse_trace(self._guest.read(f"{_ROOT}/trace"))
+        events += parse_trace(self._guest.read(f"{TRACEFS}/trace"))
 
     def mark(self) -> None:
         self._write("trace_marker", "mark")
@@ -92,7 +92,7 @@ class Tracer(contextlib.AbstractContextManager["Tracer"]):
         size = f" len=$arg{probe.size_argument}:u32" if probe.size_argument else ""
         for symbol in probe.symbols:
             line = f"p:zcbed/{symbol} {symbol} caller=$stack0:symbol{size}\n".encode()
-            file = agent.open(f"{_ROOT}/kprobe_events", os.O_WRONLY | os.O_APPEND)
+            file = agent.open(f"{TRACEFS}/kprobe_events", os.O_WRONLY | os.O_APPEND)
             status = agent.submit("write", file, line, len(line)).status()
             agent.call("close", file)
             if status < 0:
@@ -103,4 +103,4 @@ class Tracer(contextlib.AbstractContextManager["Tracer"]):
             raise Untraceable(f"the kernel has no probe point {' or '.join(refusals)}")
 
     def _write(self, file: str, content: str) -> None:
-        self._guest.write(f"{_ROOT}/{file}", content)
+        self._guest.write(f"{TRACEFS}/{file}", content)

@@ -39,7 +39,7 @@ _FILES = {
 
 def staged_root(kernel: Kernel) -> Path:
     _check_bootable(kernel)
-    agent = _build_agent(kernel.architecture)
+    agent = guest_program(kernel.architecture, "agent")
     programs = guest_programs(kernel.architecture)
     stamps = [f"{program} {program.stat().st_mtime_ns}" for program in programs]
     recipe = [Path(__file__).with_stem(name).read_bytes() for name in _RECIPE]
@@ -77,20 +77,23 @@ def _check_bootable(kernel: Kernel) -> None:
             raise missing_module(kernel, option, module)
 
 
-def _build_agent(arch: Architecture) -> Path:
-    sources = sorted(data_path("vm/agent").glob("*.[ch]"))
+def guest_program(arch: Architecture, name: str) -> Path:
+    """Build the C in a directory of vm/."""
+    sources = sorted(data_path(f"vm/{name}").glob("*.[ch]"))
 
     def compile_into(directory: Path) -> None:
-        flags = ["-O2", "-static", "-pthread", "-s", "-o", str(directory / "agent")]
+        flags = ["-O2", "-static", "-pthread", "-s", "-o", str(directory / name)]
         try:
             run_tool([arch.tool("gcc"), *flags, *(file for file in sources if file.suffix == ".c")])
         except ZcbedError as error:
             if missing := missing_packages("arm64" if arch is ARM64 else "run"):
-                raise ZcbedError(f"the agent does not build: {install_command(missing)}") from error
+                raise ZcbedError(
+                    f"the {name} does not build: {install_command(missing)}"
+                ) from error
             raise
 
     key = digest(arch.name, *(source.read_bytes() for source in sources))
-    return cached("agents", key, compile_into) / "agent"
+    return cached("agents", key, compile_into) / name
 
 
 def _stage_skeleton(root: Path) -> None:

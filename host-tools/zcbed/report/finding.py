@@ -10,8 +10,9 @@ from zcbed.machine.splats import COMPLAINT, find_splats, signature
 from zcbed.resources import digest
 from zcbed.schema import Record
 
-Kind = Literal["check", "ledger", "splat", "crash", "leak", "error"]
-"""All but `error`, which is the test's own or the host's, are the kernel's failures."""
+Kind = Literal["check", "ledger", "splat", "crash", "leak", "program", "error"]
+"""An `error` is the test's own or the host's, and `program` an audited program's mistake. The
+others are the kernel's failures."""
 
 _INCIDENTAL = re.compile(WAITED.pattern + r"|in \d+ s\b|\b0x[0-9a-f]{9,}|\b[0-9a-f]{16}\b")
 _OF_ONE_STATEMENT = re.compile(r"(?m)^assert |failed with \w+$")
@@ -21,7 +22,9 @@ class Finding(Record):
     kind: Kind
     message: str
     place: str | None = None
-    """The test's statement, as `file.py:LINE: source`."""
+    """The test's statement, as `file.py:LINE: source`, or an audited program's callers."""
+    evidence: str | None = None
+    """What bears the message out, and may differ in a repeat."""
     report: str | None = None
     """The kernel's own."""
     interleaving: str | None = None

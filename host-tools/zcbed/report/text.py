@@ -28,7 +28,9 @@ def abridged(names: Sequence[str]) -> str:
 def likeness(result: Result | None) -> list[str]:
     """Equal for results that say the same but for their numbers, so that one can stand for all."""
     found = result.every_finding() if result else []
-    return sorted({without_numbers(finding.headline) for finding in found})
+    # The same mistake in another line of a program is another mistake.
+    places = {finding.place or "" for finding in found if finding.kind == "program"}
+    return sorted({without_numbers(finding.headline) for finding in found} | places)
 
 
 def finding_parts(result: Result) -> list[tuple[str, str]]:
@@ -36,6 +38,7 @@ def finding_parts(result: Result) -> list[tuple[str, str]]:
     parts = [("happened", result.message if result.outcome == "skip" else None)]
     for finding in result.every_finding():
         parts += [("happened", finding.happened), ("race", finding.interleaving)]
+        parts += [("evidence", finding.evidence)]
         parts += [("kernel", finding.report), ("known as", finding.known_fault)]
     return [(label, text) for label, text in parts if text]
 
