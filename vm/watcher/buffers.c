@@ -79,8 +79,9 @@ static void compare(struct copy *copy)
 			at++;
 		copy->changed = true;
 		copy->change_offset = offset + at;
-		copy->excerpt_size = MIN(EXCERPT, size - at);
-		memcpy(copy->excerpt, now + at, copy->excerpt_size);
+		copy->excerpt_size = MIN(EXCERPT, copy->size - copy->change_offset);
+		if (!peek(copy->process, copy->address + offset + at, copy->excerpt, copy->excerpt_size))
+			copy->excerpt_size = MIN(EXCERPT, size - at);
 		return;
 	}
 }

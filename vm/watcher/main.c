@@ -84,7 +84,7 @@ void become(char **argv)
 	if (chroot(option("root")) || chdir(option("directory")))
 		err(127, "cannot enter %s", option("directory"));
 	execvp(argv[0], argv);
-	err(127, "cannot run %s", argv[0]);
+	err(errno == ENOENT ? 127 : 126, "cannot run %s", argv[0]);
 }
 
 int main(int argc, char **argv)

@@ -214,8 +214,11 @@ bool is_stuck(int tick_ms)
 	bool hopeless = !has_timer && !number_option("peer_may_talk");
 	struct thread *thread, *soonest = NULL;
 
-	lift_refusal();
 	scan_rings();
+	/* A call that has submitted its sends may stay to wait for them. */
+	LIST_FOREACH(thread, &threads, link)
+		if (thread->refused && thread->call && sleep_of(thread).asleep)
+			lift_refusal();
 	LIST_FOREACH(thread, &threads, link) {
 		struct sleep is = sleep_of(thread);
 

@@ -24,7 +24,7 @@ _WRAPPER = re.compile(
     r"(send(to|m?msg)?|recv(from|m?msg)?|p?poll|p?select|epoll_p?wait2?|pause|syscall\w*"
     r"|io_uring_\w+|start(_call)?(_main|_thread)?(_impl)?|clone3?|(futex|pthread)_\w+)"
 )
-_DEPTH, _SHOWN = 16, 3
+_DEPTH, _SHOWN = 16, 5
 
 
 class Site(NamedTuple):

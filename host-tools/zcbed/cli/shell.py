@@ -1,12 +1,12 @@
 """Open a shell, or run a command, in a guest that sees the host's files read-only."""
 
 import argparse
-import os
 import shlex
 import sys
 import tempfile
 from pathlib import Path
 
+from zcbed.audit.stage import environment, export_host, in_host_root, mount_host, receiver
 from zcbed.cli.options import progress
 from zcbed.errors import KernelFailure, ZcbedError
 from zcbed.guest.attached import Attached
@@ -18,23 +18,26 @@ from zcbed.guest.process import AT_FDCWD
 from zcbed.kernel.decode import decode_splat
 from zcbed.kernel.gcov import LineHits, add_hits
 from zcbed.kernel.resolve import resolve
-from zcbed.machine.virtme import export_read_only
+from zcbed.net.hold import ROOM
 from zcbed.net.lab import Lab
 from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Topology, load_topology
+from zcbed.net.wire import write_pcap
 from zcbed.options import SuiteOptions, declare_machine_options
 from zcbed.report.coverage import describe_coverage, measure
+from zcbed.report.directory import make_directory
 from zcbed.report.text import printable
-from zcbed.tools import search_path
 
-_HOST_TAG, _HOST = "zcbed.host", "/host"
-_MS_RDONLY, _MS_BIND, _MS_REC = 0x1, 0x1000, 0x4000
-_INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "TERM")
+_CAPTURE = "wire.pcap"
+_COMMANDS = "/run/zcbed-commands"
 _DEBUGGER_SECONDS = 2 * 86400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     declare_machine_options(parser.add_argument)
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help=f"write the wire's {_CAPTURE} and the console here"
+    )
     parser.add_argument(
         "--gdb", action="store_true", help="let gdb attach; a COMMAND waits for its `continue`"
     )
@@ -49,38 +52,51 @@ def execute(args: argparse.Namespace) -> int:
         raise ZcbedError("a shell has one --topology")
     topology = load_topology(args.topology[0] if args.topology else "virtio")
     options = SuiteOptions.parsed(args)
+    if options.out and not topology.file.nic:
+        raise ZcbedError(f"--out captures the wire, and {topology.name} has none")
+    if options.out:
+        make_directory(options.out)
     kernel = resolve(options.kernel, progress)
     if kernel.architecture.cross_prefix:
         raise ZcbedError(f"a shell runs the host's programs, which {kernel.arch} cannot")
     with tempfile.TemporaryDirectory(prefix="zcbed-") as scratch:
         # Not a TCP port, through which every user of this host could read our files.
         stub = Path(scratch, "gdb") if args.gdb else None
-        qemu = export_read_only(Path("/"), _HOST_TAG)
+        qemu = export_host()
         if stub:
             chardev = f"socket,id=gdb,path={str(stub).replace(',', ',,')},server=on,wait=off"
             qemu += ["-chardev", chardev, "-gdb", "chardev:gdb"]
         append = ("nokaslr", *options.append) if args.gdb else options.append
         spec = MachineSpec(args.accel, append, qemu_arguments=tuple(qemu))
-        with Lab(kernel, spec, [topology]) as lab:
+        with Lab(kernel, spec, [topology], options.out) as lab:
             try:
                 return _session(lab, topology, command, stub)
             except KernelBug as bug:
                 raise KernelFailure(_decoded(lab, bug)) from bug
+            finally:
+                if options.out and lab.wire:
+                    write_pcap(options.out / _CAPTURE, lab.wire.frames())
 
 
 def _session(lab: Lab, topology: Topology, command: list[str], stub: Path | None) -> int:
     guest = lab.guest()
     try:
         path = lab.path(topology)
-        path.sender.enter()
-        _mount_host(guest, cached=bool(command))
+        mount_host(path, cached=bool(command))
+        _install_commands(path)
         for note in lab.notes:
             progress(printable(note))
         if not command:
             _introduce(path)
-        if stub:
-            _offer_debugger(guest, stub, wait=bool(command))
-        status = Attached(guest, _in_host_root(command or ["bash", "--norc"])).wait()
+        with receiver(path):
+            if path.wire:
+                path.wire.clear()
+            variables = environment(path) | {"PS1": r"guest:\w# "}
+            variables["PATH"] += f":{_COMMANDS}"
+            path.sender.enter().sync()
+            if stub:
+                _offer_debugger(guest, stub, wait=bool(command))
+            status = Attached(guest, in_host_root(command or ["bash", "--norc"], variables)).wait()
     except GuestLost:
         guest.check_health()
         raise
@@ -94,37 +110,19 @@ def _session(lab: Lab, topology: Topology, command: list[str], stub: Path | None
     return status
 
 
-def _mount_host(guest: Guest, *, cached: bool) -> None:
-    """Uncached, programs start slowly, but one that is rebuilt on the host is seen at once."""
-    agent = guest.agent
-    if cached:
-        guest.mount_host(_HOST_TAG, _HOST)
-    else:
-        options = "trans=virtio,version=9p2000.L,access=any,msize=524288"
-        agent.post("mount", _HOST_TAG, _HOST, "9p", _MS_RDONLY, options)
-    for directory in ("/run/tmp", "/run/guest"):
-        agent.submit("mkdirat", AT_FDCWD, directory, 0o1777)
-    agent.post("mount", "/mnt", "/run/guest", None, _MS_BIND, None)
-    for directory in ("/dev", "/proc", "/run"):
-        agent.post("mount", directory, _HOST + directory, None, _MS_BIND | _MS_REC, None)
-    # A new sysfs, to show the devices of the sender's namespace.
-    agent.post("mount", "sysfs", f"{_HOST}/sys", "sysfs", 0, None)
-    for kind, directory in (("debugfs", "debug"), ("tracefs", "tracing")):
-        agent.submit("mount", kind, f"{_HOST}/sys/kernel/{directory}", kind, 0, None)
-    agent.sync()
-
-
-def _in_host_root(command: list[str]) -> list[str]:
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    environment |= {
-        "PATH": search_path(),
-        "TMPDIR": "/run/tmp",
-        "MODPROBE_OPTIONS": "--dirname /run/guest",
-        "PS1": r"guest:\w# ",
+def _install_commands(path: NetworkPath) -> None:
+    """The device keeps its own qdisc until the first hold."""
+    plug = f"dev {path.device.name} root plug"
+    scripts = {
+        "zcbed-hold": f"tc qdisc replace {plug} limit {ROOM} && tc qdisc change {plug} block",
+        "zcbed-release": f"tc qdisc replace {plug} limit {ROOM} &&"
+        f" tc qdisc change {plug} release_indefinite",
     }
-    variables = [f"{name}={value}" for name, value in environment.items()]
-    enter = ["/bin/sh", "-c", 'cd "$1" && shift && exec "$@"', "zcbed", os.getcwd()]
-    return ["env", "-i", *variables, "/usr/bin/chroot", _HOST, *enter, *command]
+    agent = path.guest.agent
+    agent.post("mkdirat", AT_FDCWD, _COMMANDS, 0o755)
+    for name, script in scripts.items():
+        agent.write_file(f"{_COMMANDS}/{name}", f"#!/bin/sh\n{script}\n")
+        agent.post("fchmodat", AT_FDCWD, f"{_COMMANDS}/{name}", 0o755)
 
 
 def _introduce(path: NetworkPath) -> None:
@@ -132,6 +130,8 @@ def _introduce(path: NetworkPath) -> None:
     progress(f"you are {own.ipv4} and {own.ipv6} on {path.device.name} of {path.topology.name}")
     if path.peer is not path.sender:
         progress(f"the peer is {peer.ipv4} and {peer.ipv6}, under `ip netns exec peer`")
+    progress("a TCP and UDP sink is at $ZCBED_ADDRESS and $ZCBED_PORT")
+    progress("`zcbed-hold` keeps back what you send, until `zcbed-release`")
     progress("the host's files are read-only; write to $TMPDIR")
 
 
