@@ -52,6 +52,7 @@ _SYSCTLS = {
     "net.ipv4.tcp_max_tw_buckets": 0,
 }
 _LOG = "/run/zcbed-watcher.log"
+_FILTER_OPTION = "SECCOMP_FILTER"
 _MEMORY_MIB = 1024
 _LOOK_SECONDS = 0.25
 _CHUNK = 1 << 20
@@ -199,7 +200,7 @@ def _watch(path: NetworkPath, program: Program, take: Take, options: dict[str, o
     guest, agent = path.guest, path.guest.agent
     options |= {
         "log": _LOG,
-        "seccomp": int("SECCOMP_FILTER" in (guest.kernel.config or {})),
+        "seccomp": int(_FILTER_OPTION in (guest.kernel.config or {})),
         "peer_may_talk": int(program.peer is not None),
         "limit_ms": take.limit_ms,
         "quiet_limit_ms": take.quiet_limit_ms,

@@ -183,6 +183,9 @@ class Judge:
             if endless.certain:
                 message = f"the program never ends: it waits {self._doing(wait)}"
             stalled = [f"the peer has not taken {endless.unsent} bytes"] * bool(endless.unsent)
+            stalled += [
+                f"it has yet to read the completions of {counted(len(unread), 'send')}"
+            ] * bool(unread)
             return self._finding(message, site, [*stalled, *take.outputs], "error")
         message = f"the program waits {self._doing(wait)}, and nothing can end that wait"
         return self._finding(message, site, [*self._why_nothing_comes(unread), *take.outputs])
