@@ -99,7 +99,7 @@ static const struct call calls[] = {
 	ALWAYS(execve, enter_shrink, leave_shrink),
 	WAIT(ppoll), WAIT(pselect6), WAIT(epoll_pwait), WAIT(epoll_pwait2),
 	WAIT(nanosleep), WAIT(clock_nanosleep), WAIT(sched_yield),
-	TIMER(setitimer), TIMER(timer_settime), TIMER(timerfd_settime),
+	TIMER(setitimer), TIMER(timer_settime), TIMER(timerfd_settime), TIMER(io_submit),
 #ifdef __x86_64__
 	WAIT(poll), WAIT(select), WAIT(epoll_wait), TIMER(alarm),
 #endif

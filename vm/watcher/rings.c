@@ -29,8 +29,8 @@
 #define REGISTER_RESIZE_RINGS	33
 #define OFFSET_OF_SQES		0x10000000
 
-enum { SENDMSG = 9, RECVMSG = 10, TIMEOUT = 11, LINK_TIMEOUT = 15, SEND = 26, RECV = 27,
-       SEND_ZC = 47, SENDMSG_ZC = 48 };
+enum { NOP = 0, POLL_ADD = 6, SENDMSG = 9, RECVMSG = 10, SEND = 26, RECV = 27, SEND_ZC = 47,
+       SENDMSG_ZC = 48 };
 
 struct parameters {
 	uint32_t sq_entries, cq_entries, flags, unused[7];
@@ -293,7 +293,9 @@ static void enter_sqe(struct thread *thread, struct ring *ring, const struct sqe
 		if (sqe->message_flags & MSG_ERRQUEUE)
 			cannot_follow("a read of the error queue through io_uring");
 		break;
-	case TIMEOUT: case LINK_TIMEOUT:
+	case NOP: case POLL_ADD:
+		break;
+	default:
 		enter_timer(thread);
 	}
 	ring->in_chain = sqe->flags & SQE_LINKS;

@@ -3,15 +3,22 @@
 #include "watcher.h"
 
 #include <elf.h>
+#include <signal.h>
 #include <sys/ptrace.h>
 #include <sys/user.h>
 
 #ifdef __x86_64__
 #define FRAME(r)		(r).rip, (r).rsp, (r).rbp, 0
 #define SECOND_ARGUMENT(r)	(r).rsi
+#define RESULT(r)		(r).rax
+#define CALL(r)			(r).orig_rax
+#define REWIND(r, thread)	((r).rip -= 2, (r).rax = (thread)->nr)
 #else
 #define FRAME(r)		(r).pc, (r).sp, (r).regs[29], (r).regs[30]
 #define SECOND_ARGUMENT(r)	(r).regs[1]
+#define RESULT(r)		(r).regs[0]
+#define CALL(r)			(r).regs[8]
+#define REWIND(r, thread)	((r).pc -= 4, (r).regs[0] = (thread)->args[0])
 #endif
 
 #define STACK_WORDS	1024
@@ -85,6 +92,30 @@ void set_second_argument(const struct thread *thread, uint64_t value)
 
 	if (transfer_registers(PTRACE_GETREGSET, thread->tid, &registers)) {
 		SECOND_ARGUMENT(registers) = value;
+		transfer_registers(PTRACE_SETREGSET, thread->tid, &registers);
+	}
+}
+
+static bool ignores(const struct thread *thread, int signal)
+{
+	const char *masks = strstr(read_proc(thread->tid, "status"), "\nSigIgn:");
+	uint64_t ignored, caught, bit = 1ul << (signal - 1);
+
+	if (!masks || sscanf(masks, " SigIgn: %lx SigCgt: %lx", &ignored, &caught) != 2)
+		return false;
+	return ignored & bit ||
+	       (!(caught & bit) && (signal == SIGCHLD || signal == SIGURG || signal == SIGWINCH));
+}
+
+/* Only under ptrace does a signal that is ignored make epoll_wait() fail with EINTR. */
+void hide_signal(const struct thread *thread, int signal)
+{
+	struct user_regs_struct registers;
+
+	if (transfer_registers(PTRACE_GETREGSET, thread->tid, &registers) &&
+	    (long)CALL(registers) == thread->nr && (long)RESULT(registers) == -EINTR &&
+	    ignores(thread, signal)) {
+		REWIND(registers, thread);
 		transfer_registers(PTRACE_SETREGSET, thread->tid, &registers);
 	}
 }

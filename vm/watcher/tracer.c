@@ -126,9 +126,10 @@ static void handle_stop(int tid, int status)
 
 	switch (status >> 16) {
 	case 0:
-		if (signal != (SIGTRAP | 0x80))
-			return resume(thread, signal);
-		/* fall through */
+		if (signal == (SIGTRAP | 0x80))
+			return handle_call(thread);
+		hide_signal(thread, signal);
+		return resume(thread, signal);
 	case PTRACE_EVENT_SECCOMP:
 		return handle_call(thread);
 	case PTRACE_EVENT_STOP:

@@ -161,30 +161,41 @@ void made_progress(void)
 	waited_ms = quiet_ms = tended_ms = hopeless_looks = 0;
 }
 
-void looked(struct thread *thread, bool for_completion)
+static void count_look(struct thread *thread, bool in_vain)
 {
 	if (thread->looked_at != progress)
 		thread->vain_looks = 0;
 	thread->looked_at = progress;
-	if (for_completion && quiet_ms > QUIET_MS && !thread->vain_looks++)
+	if (in_vain && !thread->vain_looks++) {
 		thread->vain_site = call_site(thread);
+		if (TAILQ_EMPTY(&pending) && !number_option("peer_may_talk"))
+			event("vain", "'site':%d", thread->vain_site);
+	}
 	hopeless_looks = 0;
 	spend(LOOK_MS);
+}
+
+void looked(struct thread *thread, bool for_completion)
+{
+	count_look(thread, for_completion && quiet_ms > QUIET_MS);
 }
 
 enum next enter_wait(struct thread *thread)
 {
 	enum kind kind = classify(thread, thread->nr, thread->args, &thread->wait_ms);
+	bool suspect;
 
 	scan_rings();
 	has_timeouts |= thread->wait_ms && thread->wait_ms != FOREVER;
+	suspect = quiet_ms > QUIET_MS || (thread->wait_ms > QUIET_MS && TAILQ_EMPTY(&pending));
 	/* A sleep proves nothing about a completion. Only one that follows a look is a wait. */
 	if (kind == SLEEP && thread->looked_at != progress)
 		thread->wait_ms = 0;
-	looked(thread, quiet_ms > QUIET_MS && awaits_completion(thread, kind, thread->args));
+	count_look(thread, suspect && awaits_completion(thread, kind, thread->args));
 	return RESUME;
 }
 
+/* A timer, or the disk, may end a wait that looks hopeless. */
 enum next enter_timer(struct thread *thread)
 {
 	(void)thread;
@@ -274,6 +285,6 @@ void log_waits(void)
 
 void log_times(void)
 {
-	event("times", "'longest_quiet_ms':%ld,'longest_stall_ms':%ld", longest_quiet_ms,
-	      has_timeouts ? longest_stall_ms : 0);
+	event("times", "'ended_quietly':%d,'longest_quiet_ms':%ld,'longest_stall_ms':%ld",
+	      quiet_ms > QUIET_MS, longest_quiet_ms, has_timeouts ? longest_stall_ms : 0);
 }

@@ -117,6 +117,7 @@ char *read_proc(int tid, const char *name);
 int take_descriptor(int pid, int tid, int fd);
 ino_t inode_of(const struct thread *thread, int fd);
 void set_second_argument(const struct thread *thread, uint64_t value);
+void hide_signal(const struct thread *thread, int signal);
 int call_site(const struct thread *thread);
 
 /* tracer.c */

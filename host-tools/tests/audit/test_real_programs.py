@@ -18,13 +18,18 @@ TARGET = ("-4", "-D", "{address}", "-p", "{port}")
 
 
 def selftest(name, *flags, edit=lambda source: source):
-    for file in (f"{SELFTESTS}/kselftest.h", "tools/include/io_uring/mini_liburing.h"):
-        Path(file).parent.mkdir(parents=True, exist_ok=True)
-        Path(file).write_text(original(file))
+    headers = {
+        f"{SELFTESTS}/kselftest.h": f"{SELFTESTS}/kselftest.h",
+        "include/io_uring/mini_liburing.h": "tools/include/io_uring/mini_liburing.h",
+        "include/linux/io_uring.h": "tools/include/uapi/linux/io_uring.h",
+    }
+    for ours, theirs in headers.items():
+        Path(ours).parent.mkdir(parents=True, exist_ok=True)
+        Path(ours).write_text(original(theirs))
     source = Path(f"{SELFTESTS}/net/{name}.c")
     source.parent.mkdir()
     source.write_text(edit(original(str(source))))
-    run_tool(["gcc", "-g", "-O2", "-Itools/include", "-o", name, source, *flags])
+    run_tool(["gcc", "-g", "-O2", "-Iinclude", "-o", name, source, *flags])
     return f"./{name}"
 
 
@@ -57,14 +62,21 @@ def test_msg_zerocopy_passes_and_gives_up_when_refused(audit, protocol, size):
 
 
 def test_msg_zerocopy_with_its_own_receiver(audit):
-    """That checks the bytes. Its datagrams exceed the MTU, and so are copied."""
+    """That must outlast the sender. The datagrams exceed the MTU, and so are copied."""
     program = selftest("msg_zerocopy")
-    options = (*TARGET, "-t1", "-s", "4000")
-    peer = " ".join([program, *options, "-r", "udp"])
-    report = audit(program, *options, "-z", "udp", peer=peer)
+    options = (*TARGET, "-s", "4000")
+    peer = " ".join([program, *options, "-t600", "-r", "udp"])
+    report = audit(program, *options, "-t1", "-z", "udp", peer=peer)
     assert report.outcomes == {"pass"}
     assert counts(report)[1] == 0
     assert report.notes[1].endswith("copied in __ip_append_data, for the send call itself")
+
+
+def test_msg_zerocopy_is_not_to_blame_for_a_port_that_is_closed(audit):
+    report = audit(selftest("msg_zerocopy"), *TARGET, "-p9", "-t5", "-s1400", "-z", "udp")
+    assert "fail" not in report.outcomes
+    [finding] = report.findings("prompt")
+    assert "failed with ECONNREFUSED" in finding.evidence
 
 
 @pytest.mark.parametrize("protocol", ["tcp", "udp"])

@@ -40,6 +40,7 @@ MISTAKES = {
     "counts_refusal": Mistake(
         "counts_refusal", "enobufs", ENDLESS.format("poll"), "send 2 .* ENOBUFS", (), True
     ),
+    "expects_one_more": Mistake("expects_one_more", "prompt", "waits until it gives up", "lost"),
     "no_option": Mistake("no_option", "held", "has MSG_ZEROCOPY, but its socket lacks SO_ZEROCOPY"),
     "child_looks_once": Mistake("child_looks_once", "held", UNREAD),
     "trusts_copied": Mistake("trusts_copied", "copied", CHANGED, on_wire("ccc"), (), True),

@@ -141,9 +141,10 @@ class Auditor:
                 if program.family not in path.families:
                     raise MissingFeature("the kernel lacks CONFIG_IPV6")
                 with (
-                    receiver(path, program.peer, program.family) as peer,
                     imposed(take.condition, path, usual.seen if usual else None) as options,
                     contextlib.nullcontext(None) if usual else _traced(path.guest, notes) as trace,
+                    # Last, since it may have a time limit of its own.
+                    receiver(path, program.peer, program.family) as peer,
                 ):
                     options["tracing"] = "" if trace is None else TRACEFS
                     _watch(path, program, take, options)

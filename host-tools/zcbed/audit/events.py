@@ -65,6 +65,10 @@ class Send:
         return errno_name(number) if 0 < number < _RESTARTED else None
 
     @property
+    def with_error(self) -> str:
+        return f"{self}, which failed with {self.error}" if self.error else str(self)
+
+    @property
     def refused(self) -> bool:
         return self.result in (-errno.ENOBUFS, -errno.ENOMEM)
 
@@ -125,6 +129,8 @@ class Observation:
         self.status: int | None = None
         self.crash: int | None = None
         self.endless: Endless | None = None
+        self.vain_site: int | None = None
+        """Where it waited for a completion that was not owed, if it got no further."""
         self.waits: list[Wait] = []
         self.blind_spots: dict[str, None] = {}
         self.output = b""
@@ -166,7 +172,8 @@ class Observation:
             account = self.accounts[sent.socket]
             sent.id = account.ledger.issue()
             account.by_id.append(sent)
-        self.timeline.append(f"{sent} fails with {sent.error}" if sent.error else str(sent))
+        self.vain_site = None
+        self.timeline.append(sent.with_error)
 
     def _on_copy(self, call: str, site: int, socket: int, size: int, flagged: int) -> None:
         self.departures.append(Copy(call, site, socket, size, bool(flagged)))
@@ -233,7 +240,11 @@ class Observation:
     def _on_blind(self, what: str) -> None:
         self.blind_spots[what] = None
 
-    def _on_times(self, longest_quiet_ms: int, longest_stall_ms: int) -> None:
+    def _on_vain(self, site: int) -> None:
+        self.vain_site = site
+
+    def _on_times(self, ended_quietly: int, longest_quiet_ms: int, longest_stall_ms: int) -> None:
+        self.vain_site = self.vain_site if ended_quietly else None
         self.longest_quiet_ms, self.longest_stall_ms = longest_quiet_ms, longest_stall_ms
 
     def _on_output(self, text: str) -> None:

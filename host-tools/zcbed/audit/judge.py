@@ -20,7 +20,7 @@ from zcbed.zerocopy.ledger import describe_ids
 
 KERNELS_FAULT = "the kernel's fault, not the program's"
 _PLACES_REPORTED = 50
-_WITHOUT_ID = ("EAGAIN", "ENOBUFS", "EINTR")
+_PASSING = ("EAGAIN", "ENOBUFS", "EINTR", "ECANCELED")
 _Sent = TypeVar("_Sent", Send, Copy)
 
 
@@ -42,10 +42,23 @@ class Take:
         return self.seen.status is not None and not self.seen.endless
 
     @property
+    def waited_in_vain(self) -> bool:
+        """Until its own timeout or alarm made it fail."""
+        return self.ended and bool(self.failure) and self.seen.vain_site is not None
+
+    @property
     def gave_up(self) -> bool:
-        """To exit with an error is one correct answer to a refusal."""
-        refused = self.condition.refuses and any(s.refused for s in self.seen.sends.values())
-        return refused and self.ended and not self.seen.crash and (self.seen.status or 0) > 0
+        """To stop with an error is one correct answer to a refusal."""
+        seen = self.seen
+        refused = self.condition.refuses and any(send.refused for send in seen.sends.values())
+        deliberate = seen.crash == signal.SIGABRT or (not seen.crash and (seen.status or 0) > 0)
+        return refused and self.ended and deliberate and not self.waited_in_vain
+
+    @property
+    def broken_send(self) -> Send | None:
+        """One that failed for a reason that no condition gave, such as a peer that has gone."""
+        failed = (s for s in self.seen.sends.values() if s.error and not s.refused)
+        return next((send for send in failed if send.error not in _PASSING), None)
 
     @property
     def failure(self) -> str | None:
@@ -137,7 +150,8 @@ class Judge:
 
     def _unread(self) -> Iterator[Finding]:
         take = self._take
-        if not take.ended or take.gave_up or self._seen.crash or (self._seen.status or 0) < 0:
+        killed = self._seen.crash or (self._seen.status or 0) < 0
+        if not take.ended or killed or take.gave_up or (take.failure and take.broken_send):
             return
         for first, *others in self._by_place(send for send in self._judged() if send.unread):
             message = f"the program ended, and had never read the completion of {first}"
@@ -157,12 +171,18 @@ class Judge:
         take, usual = self._take, self._usual
         if self._seen.endless:
             yield self._endless()
-        if take.failure and not take.gave_up:
+        if take.waited_in_vain:
+            message = "the program waits until it gives up, and nothing else can end that wait"
+            evidence = [*self._why_nothing_comes(()), str(take.failure), *take.outputs]
+            yield self._finding(message, self._seen.vain_site or 0, evidence)
+        elif take.failure and not take.gave_up:
             # What goes wrong with nothing imposed need have nothing to do with zerocopy.
-            kind: Kind = "program" if usual.ended and not usual.failure else "error"
-            last = list(self._seen.sends.values())[-1:]
-            after = [f"its last send was {send}" for send in last]
-            yield self._finding(take.failure, 0, [*after, *take.outputs], kind)
+            provoked = usual.ended and not usual.failure and not take.broken_send
+            last = take.broken_send or next(reversed(self._seen.sends.values()), None)
+            place = self._place(last.site) if last else None
+            after = [f"after {last.with_error}{f', at {place}' if place else ''}"] if last else []
+            evidence = [*after, *take.outputs]
+            yield self._finding(take.failure, 0, evidence, "program" if provoked else "error")
 
     def _endless(self) -> Finding:
         take, endless, waits = self._take, self._seen.endless, self._seen.waits
@@ -238,7 +258,7 @@ class Judge:
 
 
 def _may_have_used_id(send: Send) -> bool:
-    return send.result == 0 or (send.error is not None and send.error not in _WITHOUT_ID)
+    return send.result == 0 or (send.error is not None and send.error not in _PASSING)
 
 
 def _lost(account: Account) -> list[Send]:

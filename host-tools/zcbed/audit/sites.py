@@ -65,6 +65,8 @@ class Symbols:
                     frames += self._frames_at(file, address)
         own = [frame for frame in frames if not _WRAPPER.fullmatch(frame.function)] or frames
         own = [frame for frame in own if frame.line] or own
+        # A compiler may split a function, and have one part call the other.
+        own = [next(parts) for _, parts in itertools.groupby(own, lambda frame: frame.function)]
         return " < ".join(map(str, own[:_SHOWN])) or None
 
     def _unwind(self, site: Site) -> Iterator[tuple[Path, int]]:

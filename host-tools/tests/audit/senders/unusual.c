@@ -93,6 +93,18 @@ static void fills_the_buffer_in_a_chain(int fd)
 		last += !(next_cqe(false).flags & IORING_CQE_F_MORE);
 }
 
+static void expects_no_eintr(void)
+{
+	struct epoll_event event;
+
+	if (!fork()) {
+		usleep(10000);
+		_exit(0);
+	}
+	if (epoll_wait(epoll_create1(0), &event, 1, 100))
+		err(1, "epoll_wait");
+}
+
 static void waits_for_the_peer_to_close(int fd)
 {
 	shutdown(fd, SHUT_WR);
@@ -111,5 +123,6 @@ int main(int, char **argv)
 	ignores_the_ids(fd);
 	shares_a_socket(fd);
 	fills_the_buffer_in_a_chain(fd);
+	expects_no_eintr();
 	waits_for_the_peer_to_close(fd);
 }
