@@ -48,7 +48,7 @@ bool sends_zerocopy(ino_t inode)
 
 struct channel *get_channel(const struct thread *thread, int theirs)
 {
-	int fd = take_descriptor(thread->process->pid, thread->tid, theirs);
+	int fd = take_descriptor(thread->pidfd, theirs);
 	struct channel *channel = NULL;
 	struct stat status;
 

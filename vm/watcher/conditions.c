@@ -226,21 +226,16 @@ void tend_gate(void)
 	open_gate();
 }
 
-static int hosts_descriptor(const char *name)
-{
-	return take_descriptor(getppid(), getppid(), number_option(name));
-}
-
 void start_condition(void)
 {
-	int tracing = open(option("tracing"), O_DIRECTORY);
+	int tracing = open(option("tracing"), O_DIRECTORY), agent = open_thread(getppid(), getppid());
 
 	holding = number_option("holding");
 	refuse_in = number_option("first_refusal");
-	probes[0] = hosts_descriptor("near");
-	probes[1] = hosts_descriptor("far");
+	probes[0] = take_descriptor(agent, number_option("near"));
+	probes[1] = take_descriptor(agent, number_option("far"));
 	if (holding)
-		gate = hosts_descriptor("gate");
+		gate = take_descriptor(agent, number_option("gate"));
 	if (tracing >= 0) {
 		tracing_switch = openat(tracing, "tracing_on", O_WRONLY);
 		tracing_marker = openat(tracing, "trace_marker", O_WRONLY);

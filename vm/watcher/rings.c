@@ -138,7 +138,7 @@ enum next leave_ring_setup(struct thread *thread, long result)
 		if (ring->polled)
 			poke(thread->process, setup.cq.memory + setup.sq.flags, &asleep, 4);
 	} else {
-		int fd = take_descriptor(thread->process->pid, thread->tid, result);
+		int fd = take_descriptor(thread->pidfd, result);
 
 		map_area(&ring->queues, fd, 0, !(flags & SETUP_NO_SQARRAY) ?
 			 setup.sq.array + 4 * setup.sq_entries :

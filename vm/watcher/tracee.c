@@ -59,15 +59,16 @@ char *read_proc(int tid, const char *name)
 	return text;
 }
 
-int take_descriptor(int pid, int tid, int fd)
+int open_thread(int pid, int tid)
 {
-	int owner = syscall(SYS_pidfd_open, tid, PIDFD_OF_THREAD), taken;
+	int pidfd = syscall(SYS_pidfd_open, tid, PIDFD_OF_THREAD);
 
-	if (owner < 0)
-		owner = syscall(SYS_pidfd_open, pid, 0);
-	taken = syscall(SYS_pidfd_getfd, owner, fd, 0);
-	close(owner);
-	return taken;
+	return pidfd < 0 ? syscall(SYS_pidfd_open, pid, 0) : pidfd;
+}
+
+int take_descriptor(int pidfd, int fd)
+{
+	return syscall(SYS_pidfd_getfd, pidfd, fd, 0);
 }
 
 ino_t inode_of(const struct thread *thread, int fd)
@@ -169,7 +170,7 @@ int call_site(const struct thread *thread)
 	if (!process->code)
 		find_code(process, thread->tid);
 	for (int i = 0; i < size / 8; i++)
-		if (is_code(process, stack[i]))
+		if (stack[i] - 4096 < 1ul << 48 && is_code(process, stack[i]))
 			key = (key ^ stack[i] ^ (uint64_t)i << 48) * 0x100000001b3;
 	for (int i = 0; i < sites; i++)
 		if (keys[i] == key)

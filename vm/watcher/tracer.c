@@ -57,6 +57,7 @@ static struct thread *add_thread(int tid)
 		if (other->process->pid == pid && pid != tid)
 			break;
 	thread->tid = tid;
+	thread->pidfd = open_thread(pid, tid);
 	thread->process = other ? other->process : new_process(pid);
 	thread->process->threads++;
 	LIST_INSERT_HEAD(&threads, thread, link);
@@ -70,6 +71,7 @@ static void remove_thread(struct thread *thread)
 	if (thread->channel)
 		leave_send(thread, -EINTR);
 	LIST_REMOVE(thread, link);
+	close(thread->pidfd);
 	if (!--thread->process->threads) {
 		close(thread->process->memory);
 		thread->process->memory = -1;
@@ -204,7 +206,8 @@ static bool follow(const sigset_t *child_signal)
 			LIST_FOREACH(thread, &threads, link)
 				if (thread->parked)
 					handle_call(thread);
-			tick_ms = 1;
+			/* A look at the threads is slow, and urgent only if one may need a release. */
+			tick_ms = is_holding() && may_be_waiting() ? 1 : LONGEST_TICK_MS / 2;
 		} else if (sigtimedwait(child_signal, NULL, &tick) < 0) {
 			if (is_stuck(tick_ms))
 				return false;

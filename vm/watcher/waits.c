@@ -26,7 +26,7 @@ enum kind { OTHER, POLL, SELECT, EPOLL, RING, SLEEP, PEER_THREAD };
 static long progress = 1, waited_ms, sat_out_ms;
 static long elapsed_ms, quiet_ms, longest_quiet_ms, longest_stall_ms, tended_ms;
 static int hopeless_looks;
-static bool has_timer, has_timeouts;
+static bool has_timer, has_timeouts, entered_wait;
 
 static long timeout_at(const struct thread *thread, uint64_t address, long per_ms)
 {
@@ -155,8 +155,14 @@ static void spend(long ms)
 	let_go();
 }
 
+bool may_be_waiting(void)
+{
+	return entered_wait;
+}
+
 void made_progress(void)
 {
+	entered_wait = false;
 	progress++;
 	waited_ms = quiet_ms = tended_ms = hopeless_looks = 0;
 }
@@ -186,6 +192,7 @@ enum next enter_wait(struct thread *thread)
 	bool suspect;
 
 	scan_rings();
+	entered_wait |= thread->wait_ms > 0;
 	has_timeouts |= thread->wait_ms && thread->wait_ms != FOREVER;
 	suspect = quiet_ms > QUIET_MS || (thread->wait_ms > QUIET_MS && TAILQ_EMPTY(&pending));
 	/* A sleep proves nothing about a completion. Only one that follows a look is a wait. */

@@ -38,7 +38,7 @@ struct process {
 struct thread {
 	LIST_ENTRY(thread) link;
 	struct process *process;
-	int tid;
+	int tid, pidfd;
 	long nr;		/* the last call that it was stopped in */
 	uint64_t args[6];
 	const struct call *call;	/* set until that call's exit is handled */
@@ -114,7 +114,8 @@ int sink(void);
 bool peek(const struct process *process, uint64_t address, void *data, size_t size);
 void poke(const struct process *process, uint64_t address, const void *data, size_t size);
 char *read_proc(int tid, const char *name);
-int take_descriptor(int pid, int tid, int fd);
+int open_thread(int pid, int tid);
+int take_descriptor(int pidfd, int fd);
 ino_t inode_of(const struct thread *thread, int fd);
 void set_second_argument(const struct thread *thread, uint64_t value);
 void hide_signal(const struct thread *thread, int signal);
@@ -188,6 +189,7 @@ void tend_gate(void);
 enum next enter_wait(struct thread *thread);
 enum next enter_timer(struct thread *thread);
 void looked(struct thread *thread, bool for_completion);
+bool may_be_waiting(void);
 void made_progress(void);
 void pass_time(long ms);
 bool is_stuck(int tick_ms);

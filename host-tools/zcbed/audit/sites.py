@@ -83,16 +83,21 @@ class Symbols:
             pc, lr = saved.get("ra", lr), 0
             fp = saved.get("rbp", saved.get("x29", fp))
 
-    def _rules(self, file: Path, address: int) -> dict[str, str]:
+    def _function(self, file: Path, address: int) -> tuple[int, str] | None:
+        """Its start, and the table of its call frame information."""
         if file not in self._functions:
             dump = run_tool(["readelf", "--debug-dump=frames-interp,no-follow-links", file])
             found = _FUNCTION.findall(dump)
             self._functions[file] = sorted((int(a, 16), int(b, 16), rows) for a, b, rows in found)
         functions = self._functions[file]
         index = bisect.bisect_right(functions, address, key=lambda function: function[0])
-        if not index or address >= functions[index - 1][1]:
+        start, end, table = functions[index - 1] if index else (0, 0, "")
+        return (start, table) if address < end else None
+
+    def _rules(self, file: Path, address: int) -> dict[str, str]:
+        if not (function := self._function(file, address)):
             return {}
-        table = re.sub(r" \(\w+\)", "", functions[index - 1][2]).splitlines()
+        table = re.sub(r" \(\w+\)", "", function[1]).splitlines()
         rows = [row.split() for row in table[1:] if int(row.split()[0], 16) <= address]
         if rows:
             return dict(zip(table[0].split(), rows[-1], strict=False))
@@ -101,16 +106,23 @@ class Symbols:
     def _frames_at(self, file: Path, address: int) -> list[Frame]:
         """Several, where functions are inlined."""
         if (file, address) not in self._frames:
-            tool = self._arch.tool("addr2line")
-            lines = run_tool([tool, "-Cfis", "-e", file, hex(address)]).splitlines()
-            self._frames[file, address] = [
-                Frame(
-                    f"{file.name}+{address:#x}" if function == "??" else function,
-                    found[0] if (found := re.match(r"[^?]+:[1-9]\d*", line)) else None,
-                )
-                for function, line in zip(lines[::2], lines[1::2], strict=False)
-            ]
+            frames = self._look_up(file, address)
+            if not frames[0].line:
+                # In a stripped file, the nearest symbol may be that of an earlier function.
+                function = self._function(file, address)
+                earlier = self._look_up(file, function[0] - 1) if function else None
+                if frames == earlier or frames[0].function == "??":
+                    frames = [Frame(f"{file.name}+{address:#x}", None)]
+            self._frames[file, address] = frames
         return self._frames[file, address]
+
+    def _look_up(self, file: Path, address: int) -> list[Frame]:
+        tool = self._arch.tool("addr2line")
+        lines = run_tool([tool, "-Cfis", "-e", file, hex(address)]).splitlines()
+        places = (re.match(r"[^?]+:[1-9]\d*", line) for line in lines[1::2])
+        return [
+            Frame(name, at[0] if at else None) for name, at in zip(lines[::2], places, strict=False)
+        ]
 
 
 def _locate(site: Site, address: int) -> tuple[Path, int] | None:
