@@ -202,7 +202,7 @@ void check_buffers(struct send *send)
 	log_changes(send);
 }
 
-/* A change that this finds in an earlier send's buffer is logged by the next check. */
+/* A change that this finds in an earlier send's buffer is left to log_known_changes(). */
 void watch_buffers(struct send *send)
 {
 	for (struct piece *piece = send->pieces; piece < send->pieces + send->count; piece++) {

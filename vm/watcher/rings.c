@@ -328,6 +328,7 @@ enum next enter_ring(struct thread *thread)
 		}
 		ring->in_chain = false;
 	}
+	log_known_changes();
 	enter_wait(thread);
 	return SEE_EXIT;
 }

@@ -138,6 +138,7 @@ static void enter_message(struct thread *thread, int index, long result, long lo
 	describe_buffers(send, parts, count);
 	limit_buffers(send, result);
 	watch_buffers(send);
+	log_known_changes();
 }
 
 enum next leave_send(struct thread *thread, long result)

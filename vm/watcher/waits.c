@@ -21,7 +21,8 @@
 
 #define URING_EXT_ARG	(1u << 3)
 
-enum kind { OTHER, POLL, SELECT, EPOLL, RING, SLEEP, PEER_THREAD };
+/* An OTHER wait may have a timeout that we do not know. */
+enum kind { OTHER, POLL, SELECT, EPOLL, RING, RECEIVE, SLEEP, PEER_THREAD };
 
 static long progress = 1, waited_ms, sat_out_ms;
 static long elapsed_ms, quiet_ms, longest_quiet_ms, longest_stall_ms, tended_ms;
@@ -35,6 +36,17 @@ static long timeout_at(const struct thread *thread, uint64_t address, long per_m
 	if (!address || !peek(thread->process, address, &time, sizeof(time)))
 		return FOREVER;
 	return MIN(time.tv_sec, INT_MAX) * 1000 + time.tv_nsec / per_ms;
+}
+
+static bool has_receive_timeout(const struct thread *thread, int theirs)
+{
+	int fd = take_descriptor(thread->pidfd, theirs);
+	struct timeval timeout = { 0 };
+	socklen_t size = sizeof(timeout);
+
+	getsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, &size);
+	close(fd);
+	return fd < 0 || timeout.tv_sec || timeout.tv_usec;
 }
 
 static enum kind classify(const struct thread *thread, long nr, const uint64_t *args, long *ms)
@@ -72,6 +84,9 @@ static enum kind classify(const struct thread *thread, long nr, const uint64_t *
 	case SYS_nanosleep: case SYS_clock_nanosleep:
 		*ms = timeout_at(thread, args[nr == SYS_nanosleep ? 0 : 2], 1000000);
 		return SLEEP;
+	case SYS_read: case SYS_readv: case SYS_recvfrom: case SYS_recvmsg: case SYS_recvmmsg:
+	case SYS_accept: case SYS_accept4:
+		return has_receive_timeout(thread, args[0]) ? OTHER : RECEIVE;
 	case SYS_futex:
 		return args[3] ? OTHER : PEER_THREAD;
 #ifdef __x86_64__
@@ -136,6 +151,8 @@ static bool awaits_completion(const struct thread *thread, enum kind kind, const
 			if (is_zerocopy_file(strtoull(at + 5, NULL, 16)))
 				return true;
 	}
+	if (kind == RECEIVE)
+		return is_zerocopy_file(inode_of(thread, args[0]));
 	return kind == RING && is_sending_ring(0);
 }
 

@@ -139,7 +139,8 @@ void unwatch_buffers(struct send *send);
 void check_buffers(struct send *send);
 void check_range(const struct process *process, uint64_t address, size_t size, size_t budget);
 void forget_range(const struct process *process, uint64_t address, size_t size);
-#define check_all(process) check_range(process, 0, SIZE_MAX, SIZE_MAX)
+#define check_all(process)	check_range(process, 0, SIZE_MAX, SIZE_MAX)
+#define log_known_changes()	check_range(NULL, 0, SIZE_MAX, 0)
 
 /* channels.c */
 int socket_option(int fd, int level, int name);

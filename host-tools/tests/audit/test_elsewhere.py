@@ -72,7 +72,11 @@ def test_copies_are_counted_and_placed(tmp_path, topology, place):
     with auditing(topology=topology) as audit:
         report = audit(build(tmp_path, "watermark", "-DTYPE=SOCK_STREAM", fixed=True), *SINK)
         faulty = audit(build(tmp_path, "watermark", "-DTYPE=SOCK_STREAM"), *SINK)
-    assert report.outcomes == {"pass"} and faulty.results["out-of-order"].outcome == "fail"
+    assert report.outcomes == {"pass"}
+    # ESP copies before the qdisc, where a clone then holds nothing of the sender's.
+    reorders = not topology.startswith("ipsec")
+    assert bool(faulty.findings("out-of-order")) == reorders
+    assert ("no completion was seen to overtake another" not in faulty.notes) == reorders
     assert report.notes[0] == "of 4 sends, 0 zerocopy and 4 copied"
     assert re.fullmatch(f"4 copied in {place}", report.notes[1])
 

@@ -63,6 +63,15 @@ def test_a_peer_that_does_not_start_is_named(audit, mishaps):
         audit(mishaps, *SINK, "", peer="no-such-receiver {port}")
 
 
+def test_a_program_that_waits_for_its_peers_answer_passes(audit, tmp_path):
+    """The peer takes longer over it than a wait needs to be called endless without one."""
+    peer = build(tmp_path, "answers_late")
+    report = audit(
+        build(tmp_path, "wrong_queue", "-DASKS", fixed=True), *SINK, peer=f"{peer} {{port}}"
+    )
+    assert report.outcomes == {"pass"}
+
+
 def test_a_sender_is_followed_through_a_script_and_over_ipv6(audit, tmp_path):
     program = build(tmp_path, "short_timeout")
     report = audit("sh", "-c", '"$0" "$@"; exit', program, *SINK, family="ipv6")

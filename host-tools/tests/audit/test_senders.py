@@ -38,9 +38,10 @@ MISTAKES = {
         "counts_notifications", "merged", ENDLESS.format("epoll_wait"), "3 sends, in 1 notif"
     ),
     "counts_refusal": Mistake(
-        "counts_refusal", "enobufs", ENDLESS.format("poll"), "send 2 .* ENOBUFS", (), True
+        "counts_refusal", "enobufs", ENDLESS.format("p?poll"), "send 2 .* ENOBUFS", (), True
     ),
     "expects_one_more": Mistake("expects_one_more", "prompt", "waits until it gives up", "lost"),
+    "wrong_queue": Mistake("wrong_queue", "held", ENDLESS.format("recvfrom"), "is unread"),
     "no_option": Mistake("no_option", "held", "has MSG_ZEROCOPY, but its socket lacks SO_ZEROCOPY"),
     "child_looks_once": Mistake("child_looks_once", "held", UNREAD),
     "trusts_copied": Mistake("trusts_copied", "copied", CHANGED, on_wire("ccc"), (), True),

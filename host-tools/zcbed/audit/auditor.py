@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from zcbed.audit.conditions import CONDITIONS, PROMPT, Condition, imposed
+from zcbed.audit.conditions import CONDITIONS, PROMPT, Condition, Holding, imposed
 from zcbed.audit.copies import count_copies, counted
 from zcbed.audit.events import Observation
 from zcbed.audit.judge import KERNELS_FAULT, Judge, Take
@@ -45,6 +45,8 @@ from zcbed.report.model import Result
 _MALLOC = (
     "glibc.malloc.perturb=219:glibc.malloc.tcache_count=0:glibc.malloc.mmap_threshold=0x2000000"
 )
+# LeakSanitizer needs ptrace for itself.
+_SANITIZER = "detect_leaks=0:max_free_fill_size=33554432"
 _SYSCTLS = {
     # Or a hold would cause ENOBUFS, which is another condition.
     "net.core.optmem_max": 1 << 30,
@@ -108,16 +110,12 @@ class Auditor:
                 return take, Entry(result=result)
             found = Judge(take, usual or take, self._symbols, lab.kernel.architecture).findings()
             # A timeout of the program may have expired only because the host stood still.
-            if kernels or not found or take.seen.longest_stall_ms < _STALL_MS:
+            if kernels or not (found and take.ended) or take.seen.longest_stall_ms < _STALL_MS:
                 break
         result.enter([*found, *kernels])
         result.timeline = list(take.seen.timeline)
         result.seconds = round(time.monotonic() - start, 3)
-        if take.gave_up:
-            said = as_text(take.seen.output).splitlines()[-1:]
-            notes.append(": ".join([f"when a send was refused, {take.failure}", *said]))
-        if condition.refuses and not any(send.refused for send in take.seen.sends.values()):
-            notes.append("no send could be refused, since none was charged to locked memory")
+        notes += () if found or kernels else _caveats(take)
         files = []
         if result.findings and self._out:
             result.console = lab.console_logs[-1].name
@@ -208,6 +206,7 @@ def _watch(path: NetworkPath, program: Program, take: Take, options: dict[str, o
     }
     argv = [program.argv[0], *(filled_in(word, path, program.family) for word in program.argv[1:])]
     variables = environment(path, program.family) | {"GLIBC_TUNABLES": _MALLOC}
+    variables |= dict.fromkeys(("ASAN_OPTIONS", "LSAN_OPTIONS"), _SANITIZER)
     if path.wire:
         path.wire.clear()
     log = Descriptor(agent, agent.open(_LOG, os.O_RDWR | os.O_CREAT | os.O_TRUNC))
@@ -240,6 +239,18 @@ def _until_end(guest: Guest, command: Command, seconds: float) -> Iterator[None]
             if done:
                 return
     raise KernelFailure("the program does not end, not even when it is killed")
+
+
+def _caveats(take: Take) -> Iterator[str]:
+    """What a pass does not prove."""
+    condition, seen = take.condition, take.seen
+    if take.gave_up:
+        said = as_text(seen.output).splitlines()[-1:]
+        yield ": ".join([f"when a send was refused, {take.failure}", *said])
+    if condition.refuses and not any(send.refused for send in seen.sends.values()):
+        yield "no send could be refused, since none was charged to locked memory"
+    if condition.holding == Holding.FIRST_ONLY and seen.overlapped and not seen.reordered:
+        yield "no completion was seen to overtake another"
 
 
 def _nothing_to_judge(take: Take, result: Result) -> str:

@@ -126,6 +126,8 @@ class Observation:
         self.sites: dict[int, Site] = {}
         self.accounts: dict[int, Account] = {}
         self.notifications = 0
+        self.overlapped = self.reordered = False
+        """Whether one socket had two ids pending, and whether the later came first."""
         self.status: int | None = None
         self.crash: int | None = None
         self.endless: Endless | None = None
@@ -172,6 +174,7 @@ class Observation:
             account = self.accounts[sent.socket]
             sent.id = account.ledger.issue()
             account.by_id.append(sent)
+            self.overlapped |= len(account.ledger.pending) > 1
         self.vain_site = None
         self.timeline.append(sent.with_error)
 
@@ -199,6 +202,7 @@ class Observation:
         for send in account.by_id[completion.first : completion.last + 1]:
             send.completed, send.read, send.copied = True, bool(read), completion.copied
         self.notifications += read
+        self.reordered |= next(iter(account.ledger.pending), completion.first) < completion.first
         self.timeline.append(f"{'read' if read else 'left unread:'} completion {completion}")
 
     def _on_garbled(self, socket: int, harmless: int) -> None:

@@ -175,7 +175,7 @@ class Judge:
             message = "the program waits until it gives up, and nothing else can end that wait"
             evidence = [*self._why_nothing_comes(()), str(take.failure), *take.outputs]
             yield self._finding(message, self._seen.vain_site or 0, evidence)
-        elif take.failure and not take.gave_up:
+        elif take.failure and (not take.gave_up or take.failure == usual.failure):
             # What goes wrong with nothing imposed need have nothing to do with zerocopy.
             provoked = usual.ended and not usual.failure and not take.broken_send
             last = take.broken_send or next(reversed(self._seen.sends.values()), None)
@@ -208,7 +208,10 @@ class Judge:
             ] * bool(unread)
             return self._finding(message, site, [*stalled, *take.outputs], "error")
         message = f"the program waits {self._doing(wait)}, and nothing can end that wait"
-        return self._finding(message, site, [*self._why_nothing_comes(unread), *take.outputs])
+        evidence = list(self._why_nothing_comes(unread))
+        if self._doing(wait).startswith(("in recv", "in read")) and endless.certain:
+            evidence.append("a completion does not end that call, and the sink sends nothing")
+        return self._finding(message, site, [*evidence, *take.outputs])
 
     def _doing(self, wait: Wait | None) -> str:
         names = {number: name for name, number in call_numbers(self._arch).items()}
