@@ -18,13 +18,13 @@ static void await_completions(int fd)
 {
 	while (completed != sent) {
 		char control[128];
-		struct msghdr message = { .msg_control = control, .msg_controllen = sizeof(control) };
+		struct msghdr msg = { .msg_control = control, .msg_controllen = sizeof(control) };
 		struct sock_extended_err *range;
 
 		poll(&(struct pollfd){ .fd = fd }, 1, -1);
-		if (recvmsg(fd, &message, MSG_ERRQUEUE) < 0)
+		if (recvmsg(fd, &msg, MSG_ERRQUEUE) < 0)
 			err(1, "recvmsg");
-		range = (void *)CMSG_DATA(CMSG_FIRSTHDR(&message));
+		range = (void *)CMSG_DATA(CMSG_FIRSTHDR(&msg));
 		completed += range->ee_data - range->ee_info + 1;
 	}
 }

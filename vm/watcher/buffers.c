@@ -15,7 +15,7 @@ struct copy {
 	size_t size;
 	int users;
 	char *bytes;
-	bool *gone;		/* for each block, whether its page is no longer the one that was sent */
+	bool *gone;		/* for each block, whether the page that was sent has gone */
 	bool changed;
 	size_t change_offset, excerpt_size;
 	char excerpt[EXCERPT];
@@ -31,7 +31,8 @@ static size_t copied_bytes;
 
 int read_vector(const struct process *process, uint64_t address, size_t count, struct iovec *parts)
 {
-	return count <= MAX_PARTS && peek(process, address, parts, count * sizeof(*parts)) ? count : 0;
+	return count <= MAX_PARTS &&
+	       peek(process, address, parts, count * sizeof(*parts)) ? count : 0;
 }
 
 int read_message(const struct process *process, uint64_t address, struct iovec *parts)
@@ -80,7 +81,8 @@ static void compare(struct copy *copy)
 		copy->changed = true;
 		copy->change_offset = offset + at;
 		copy->excerpt_size = MIN(EXCERPT, copy->size - copy->change_offset);
-		if (!peek(copy->process, copy->address + offset + at, copy->excerpt, copy->excerpt_size))
+		if (!peek(copy->process, copy->address + offset + at, copy->excerpt,
+			  copy->excerpt_size))
 			copy->excerpt_size = MIN(EXCERPT, size - at);
 		return;
 	}
@@ -149,10 +151,11 @@ static void log_changes(struct send *send)
 		const struct copy *copy = piece->copy;
 
 		if (copy && copy->changed && copy->change_offset < piece->part.iov_len) {
-			size_t size = MIN(copy->excerpt_size, piece->part.iov_len - copy->change_offset);
+			size_t at = copy->change_offset;
+			size_t size = MIN(copy->excerpt_size, piece->part.iov_len - at);
 
-			event("change", "'send':%ld,'offset':%zu,'old':'%s','new':'%s'", send->number,
-			      offset + copy->change_offset, hex(copy->bytes + copy->change_offset, size),
+			event("change", "'send':%ld,'offset':%zu,'old':'%s','new':'%s'",
+			      send->number, offset + at, hex(copy->bytes + at, size),
 			      hex(copy->excerpt, size));
 			return unwatch_buffers(send);
 		}
@@ -170,7 +173,8 @@ static void log_all_changes(void)
 		log_changes(send);
 }
 
-static bool compare_range(const struct process *process, uint64_t address, size_t size, size_t budget)
+static bool compare_range(const struct process *process, uint64_t address, size_t size,
+			  size_t budget)
 {
 	bool changed = false;
 	struct copy *copy;
@@ -232,6 +236,7 @@ void forget_range(const struct process *process, uint64_t address, size_t size)
 		if (copy->process != process || !overlaps(copy, address, size))
 			continue;
 		for (size_t block = 0; block < blocks_of(copy); block++)
-			copy->gone[block] |= (copy->address / BLOCK + block) * BLOCK - address < size;
+			copy->gone[block] |=
+				(copy->address / BLOCK + block) * BLOCK - address < size;
 	}
 }

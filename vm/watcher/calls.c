@@ -108,14 +108,15 @@ static const struct call calls[] = {
 const struct call *find_call(const struct thread *thread)
 {
 	for (const struct call *call = calls; call < calls + COUNT(calls); call++)
-		if (call->nr == thread->nr)
-			return !call->mask || thread->args[call->flags_index] & call->mask ? call : NULL;
+		if (call->nr == thread->nr &&
+		    (!call->mask || thread->args[call->flags_index] & call->mask))
+			return call;
 	return NULL;
 }
 
 #define LOAD(offset)		((struct sock_filter)BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset))
 #define SKIP_UNLESS(test, k, n)	((struct sock_filter)BPF_JUMP(BPF_JMP | test | BPF_K, k, 0, n))
-#define RETURN(action)		((struct sock_filter)BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_##action))
+#define RETURN(what)		((struct sock_filter)BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_##what))
 
 void filter_calls(void)
 {
@@ -123,7 +124,8 @@ void filter_calls(void)
 	struct sock_fprog program = { .filter = code };
 
 	*next++ = LOAD(offsetof(struct seccomp_data, arch));
-	*next++ = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, __AUDIT_ARCH_64BIT, 1, 0);
+	*next++ = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, __AUDIT_ARCH_64BIT, 1,
+					       0);
 	*next++ = RETURN(TRACE);
 	*next++ = LOAD(offsetof(struct seccomp_data, nr));
 	for (const struct call *call = calls; call < calls + COUNT(calls); call++) {

@@ -24,7 +24,11 @@ static int refusing;			/* the process whose limit is lowered */
 static struct rlimit usual_limit;
 
 static int tracing_switch = -1, tracing_marker = -1, traces, open_trace;
-static struct shape { int site; size_t size; int trace; } shapes[8 * MAX_TRACES], *last_shape = shapes;
+static struct shape {
+	int site;
+	size_t size;
+	int trace;
+} shapes[8 * MAX_TRACES], *last_shape = shapes;
 
 /* With a value for the message's last four bytes. */
 static void tell_gate(const char *name, const uint32_t *value)
@@ -228,7 +232,8 @@ void tend_gate(void)
 
 void start_condition(void)
 {
-	int tracing = open(option("tracing"), O_DIRECTORY), agent = open_thread(getppid(), getppid());
+	int tracing = open(option("tracing"), O_DIRECTORY);
+	int agent = open_thread(getppid(), getppid());
 
 	holding = number_option("holding");
 	refuse_in = number_option("first_refusal");

@@ -34,8 +34,14 @@ enum { NOP = 0, POLL_ADD = 6, SENDMSG = 9, RECVMSG = 10, SEND = 26, RECV = 27, S
 
 struct parameters {
 	uint32_t sq_entries, cq_entries, flags, unused[7];
-	struct { uint32_t head, tail, mask, entries, flags, dropped, array, unused; uint64_t memory; } sq;
-	struct { uint32_t head, tail, mask, entries, overflow, cqes, unused[2]; uint64_t memory; } cq;
+	struct {
+		uint32_t head, tail, mask, entries, flags, dropped, array, unused;
+		uint64_t memory;
+	} sq;
+	struct {
+		uint32_t head, tail, mask, entries, overflow, cqes, unused[2];
+		uint64_t memory;
+	} cq;
 };
 
 struct sqe {
@@ -320,7 +326,7 @@ enum next enter_ring(struct thread *thread)
 		if (ring->polled)
 			set_second_argument(thread, thread->args[1] = count);
 		count = MIN(count, (uint32_t)thread->args[1]);
-		/* After a request that is malformed, the kernel leaves the rest for the next call. */
+		/* After a malformed request, the kernel leaves the rest for the next call. */
 		while ((int32_t)(head + count - ring->sq_seen) > 0) {
 			struct sqe sqe = sqe_at(ring, ring->sq_seen++);
 

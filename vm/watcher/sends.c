@@ -62,7 +62,8 @@ void end_send(struct send *send)
 static int parts_of(const struct thread *thread, int index, struct iovec *parts)
 {
 	if (thread->nr != SYS_sendto)
-		return read_message(thread->process, thread->args[1] + index * sizeof(struct mmsghdr),
+		return read_message(thread->process,
+				    thread->args[1] + index * sizeof(struct mmsghdr),
 				    parts);
 	parts[0] = (struct iovec){ (void *)thread->args[1], thread->args[2] };
 	return 1;
@@ -80,7 +81,8 @@ enum next enter_send(struct thread *thread)
 
 	if (!channel)
 		return RESUME;
-	thread->zerocopy = is_flagged(thread) && socket_option(channel->fd, SOL_SOCKET, SO_ZEROCOPY);
+	thread->zerocopy = is_flagged(thread) &&
+			   socket_option(channel->fd, SOL_SOCKET, SO_ZEROCOPY);
 	if (thread->zerocopy && !is_inet(channel)) {
 		cannot_follow("MSG_ZEROCOPY on a socket that is neither TCP nor UDP");
 		put_channel(channel);
@@ -124,7 +126,8 @@ static void enter_message(struct thread *thread, int index, long result, long lo
 
 	if (!thread->zerocopy) {
 		if (result > 0 && (is_flagged(thread) || is_inet(channel)))
-			event("copy", "'call':'%s','site':%d,'socket':%lu,'size':%ld,'flagged':%d", call,
+			event("copy", "'call':'%s','site':%d,'socket':%lu,'size':%ld,'flagged':%d",
+			      call,
 			      thread->site, channel->inode, result, is_flagged(thread));
 		channel->flag_ignored |= is_flagged(thread);
 		return;

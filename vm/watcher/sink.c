@@ -18,7 +18,8 @@ static int watched(int fd)
 static int bound(int type)
 {
 	/* With the wildcard address, its start also serves as a sockaddr_in. */
-	struct sockaddr_in6 any = { .sin6_family = AF_INET6, .sin6_port = htons(number_option("port")) };
+	struct sockaddr_in6 any = { .sin6_family = AF_INET6,
+				    .sin6_port = htons(number_option("port")) };
 	int fd = socket(AF_INET6, type | SOCK_NONBLOCK, 0), on = 1;
 
 	if (fd < 0)
@@ -46,7 +47,8 @@ int sink(void)
 			watched(accept4(listener, NULL, NULL, SOCK_NONBLOCK));
 			continue;
 		}
-		got = recv(ready.data.fd, NULL, ready.data.fd == datagrams ? 0 : 1 << 30, MSG_TRUNC);
+		got = recv(ready.data.fd, NULL, ready.data.fd == datagrams ? 0 : 1 << 30,
+			   MSG_TRUNC);
 		if (ready.data.fd != datagrams && (!got || (got < 0 && errno != EAGAIN)))
 			close(ready.data.fd);
 	}

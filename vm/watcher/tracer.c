@@ -89,6 +89,7 @@ static void handle_call(struct thread *thread)
 {
 	struct ptrace_syscall_info info = { 0 };
 	const struct call *call = thread->call;
+	int entry = filtered ? PTRACE_SYSCALL_INFO_SECCOMP : PTRACE_SYSCALL_INFO_ENTRY;
 	enum next next = RESUME;
 
 	ptrace(PTRACE_GET_SYSCALL_INFO, thread->tid, sizeof(info), &info);
@@ -97,7 +98,7 @@ static void handle_call(struct thread *thread)
 			thread->call = NULL;
 	} else if (info.op && !(info.arch & __AUDIT_ARCH_64BIT)) {
 		cannot_follow("a 32-bit program");
-	} else if (info.op == (filtered ? PTRACE_SYSCALL_INFO_SECCOMP : PTRACE_SYSCALL_INFO_ENTRY)) {
+	} else if (info.op == entry) {
 		thread->nr = info.entry.nr;
 		memcpy(thread->args, info.entry.args, sizeof(thread->args));
 		if ((call = find_call(thread)))
@@ -112,7 +113,8 @@ static void handle_call(struct thread *thread)
 static void handle_end(int tid, int status)
 {
 	if (tid == first_pid)
-		event("exit", "'status':%d", WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status));
+		event("exit", "'status':%d",
+		      WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status));
 	switch (WIFSIGNALED(status) ? WTERMSIG(status) : 0) {
 	case SIGSEGV: case SIGBUS: case SIGILL: case SIGFPE: case SIGABRT:
 		event("crash", "'signal':%d", WTERMSIG(status));
@@ -206,7 +208,7 @@ static bool follow(const sigset_t *child_signal)
 			LIST_FOREACH(thread, &threads, link)
 				if (thread->parked)
 					handle_call(thread);
-			/* A look at the threads is slow, and urgent only if one may need a release. */
+			/* A look is slow, and urgent only if a thread may need a release. */
 			tick_ms = is_holding() && may_be_waiting() ? 1 : LONGEST_TICK_MS / 2;
 		} else if (sigtimedwait(child_signal, NULL, &tick) < 0) {
 			if (is_stuck(tick_ms))

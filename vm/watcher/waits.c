@@ -51,7 +51,7 @@ static bool has_receive_timeout(const struct thread *thread, int theirs)
 
 static enum kind classify(const struct thread *thread, long nr, const uint64_t *args, long *ms)
 {
-	uint64_t ring_argument[3] = { 0 };
+	uint64_t extra[3] = { 0 };
 
 	*ms = FOREVER;
 	switch (nr) {
@@ -78,8 +78,8 @@ static enum kind classify(const struct thread *thread, long nr, const uint64_t *
 		return SELECT;
 	case SYS_io_uring_enter:
 		if (args[3] & URING_EXT_ARG)
-			*ms = !peek(thread->process, args[4], ring_argument, sizeof(ring_argument)) ?
-			      LONG_HOLD_MS : timeout_at(thread, ring_argument[2], 1000000);
+			*ms = !peek(thread->process, args[4], extra, sizeof(extra)) ?
+			      LONG_HOLD_MS : timeout_at(thread, extra[2], 1000000);
 		return RING;
 	case SYS_nanosleep: case SYS_clock_nanosleep:
 		*ms = timeout_at(thread, args[nr == SYS_nanosleep ? 0 : 2], 1000000);
@@ -297,13 +297,15 @@ void log_waits(void)
 		if (is.asleep && is.nr < 0)
 			continue;
 		if (!loops) {
-			if (!ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0))
-				for (int i = 0; i < 100 && !waitpid(thread->tid, NULL, __WALL | WNOHANG); i++)
-					usleep(10000);
+			ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
+			for (int i = 0; i < 50 && !waitpid(thread->tid, NULL, __WALL | WNOHANG);
+			     i++)
+				usleep(10000);
 			site = call_site(thread);
 		}
 		event("wait", "'call':%ld,'site':%d,'blocked':%d,'loops':%d,'for_completion':%d",
-		      is.asleep ? is.nr : -1, site, is.asleep && is.ms == FOREVER, loops, loops || awaits);
+		      is.asleep ? is.nr : -1, site, is.asleep && is.ms == FOREVER, loops, loops ||
+									  awaits);
 	}
 }
 

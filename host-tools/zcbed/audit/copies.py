@@ -8,6 +8,7 @@ from zcbed.explain.causes import SEND_CALL, first_copy, was_pinned
 from zcbed.explain.events import MARK, Event
 
 _ZEROCOPY, _UNKNOWN = "zerocopy", "unknown"
+_UNTRACED = "reported as copied, in a place that no probe saw"
 
 
 def count_copies(seen: Observation, events: Sequence[Event]) -> list[str]:
@@ -30,7 +31,7 @@ def count_copies(seen: Observation, events: Sequence[Event]) -> list[str]:
     zerocopy, unknown = fates.pop(_ZEROCOPY, 0), fates.pop(_UNKNOWN, 0)
     total = f"of {counted(len(sends), 'send')}, {zerocopy} zerocopy and {fates.total()} copied"
     total += f"; nothing tells about the other {unknown}" if unknown else ""
-    return [total, *(f"{count} copied in {place}" for place, count in fates.most_common())]
+    return [total, *(f"{count} {fate}" for fate, count in fates.most_common())]
 
 
 def counted(number: int, noun: str) -> str:
@@ -41,9 +42,9 @@ def _fate(send: Send, traced: Send, trace: Sequence[Event]) -> str:
     # A trace stands for later sends only while the kernel reports the same of them.
     if trace and (send.copied == traced.copied or None in (send.copied, traced.copied)):
         if copy := first_copy(trace, send.taken):
-            return f"{copy}{', although reported as zerocopy' * (send.copied is False)}"
+            return f"copied in {copy}{', although reported as zerocopy' * (send.copied is False)}"
         if not was_pinned(trace):
-            return SEND_CALL
+            return f"copied in {SEND_CALL}"
         if not send.copied:
             return _ZEROCOPY
-    return {True: "a place that was not traced", False: _ZEROCOPY, None: _UNKNOWN}[send.copied]
+    return {True: _UNTRACED, False: _ZEROCOPY, None: _UNKNOWN}[send.copied]

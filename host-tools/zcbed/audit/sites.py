@@ -20,9 +20,10 @@ _FUNCTION = re.compile(r"(?m) FDE cie=\w+ pc=(\w+)\.\.(\w+)\n((?:.+\n)*)")
 _LIBRARY = re.compile(r"(libc|libpthread|liburing(-ffi)?|ld)[.-].*")
 # What those are called in a static program, or when a header has them inline.
 _WRAPPER = re.compile(
-    r"(_+(libc_|GI_+|internal_|sys_)?)?"
+    r"(_+(libc_|GI_+|interceptor_|internal_|sys_)?)?"
     r"(send(to|m?msg)?|recv(from|m?msg)?|p?poll|p?select|epoll_p?wait2?|pause|syscall\w*"
     r"|io_uring_\w+|start(_call)?(_main|_thread)?(_impl)?|clone3?|(futex|pthread)_\w+)"
+    r"(\.\w+)*"
 )
 _DEPTH, _SHOWN = 16, 5
 
