@@ -31,8 +31,9 @@ static size_t copied_bytes;
 
 int read_vector(const struct process *process, uint64_t address, size_t count, struct iovec *parts)
 {
-	return count <= MAX_PARTS &&
-	       peek(process, address, parts, count * sizeof(*parts)) ? count : 0;
+	if (count > MAX_PARTS || !peek(process, address, parts, count * sizeof(*parts)))
+		return 0;
+	return count;
 }
 
 int read_message(const struct process *process, uint64_t address, struct iovec *parts)

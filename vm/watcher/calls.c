@@ -124,8 +124,8 @@ void filter_calls(void)
 	struct sock_fprog program = { .filter = code };
 
 	*next++ = LOAD(offsetof(struct seccomp_data, arch));
-	*next++ = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, __AUDIT_ARCH_64BIT, 1,
-					       0);
+	*next++ = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K,
+					       __AUDIT_ARCH_64BIT, 1, 0);
 	*next++ = RETURN(TRACE);
 	*next++ = LOAD(offsetof(struct seccomp_data, nr));
 	for (const struct call *call = calls; call < calls + COUNT(calls); call++) {

@@ -78,7 +78,8 @@ struct ring {
 
 static LIST_HEAD(, ring) rings;
 
-static void fetch(const struct ring *ring, const struct area *area, size_t at, void *data, size_t size)
+static void fetch(const struct ring *ring, const struct area *area, size_t at, void *data,
+		  size_t size)
 {
 	if (area->ours)
 		memcpy(data, area->ours + at, size);
@@ -127,7 +128,8 @@ enum next leave_ring_setup(struct thread *thread, long result)
 	struct ring *ring;
 
 	if (flags & SETUP_SQPOLL)
-		poke(thread->process, thread->args[1] + offsetof(struct parameters, flags), &flags, 4);
+		poke(thread->process, thread->args[1] + offsetof(struct parameters, flags),
+		     &flags, 4);
 	if (result < 0 || !peek(thread->process, thread->args[1], &setup, sizeof(setup)))
 		return RESUME;
 	if (flags & ~SETUP_KNOWN) {
@@ -209,10 +211,10 @@ static void scan_ring(struct ring *ring)
 		return;
 	while (!overrun && ring->cq_seen != tail) {
 		size_t index = ring->cq_seen & (setup->cq_entries - 1);
+		size_t stride = setup->flags & SETUP_CQE32 ? 32 : 16;
 		struct cqe cqe;
 
-		fetch(ring, &ring->queues,
-		      setup->cq.cqes + index * (setup->flags & SETUP_CQE32 ? 32 : 16), &cqe, sizeof(cqe));
+		fetch(ring, &ring->queues, setup->cq.cqes + index * stride, &cqe, sizeof(cqe));
 		enter_cqe(ring, &cqe, ring->cq_seen++);
 	}
 	ring->cq_seen = tail;

@@ -63,8 +63,7 @@ static int parts_of(const struct thread *thread, int index, struct iovec *parts)
 {
 	if (thread->nr != SYS_sendto)
 		return read_message(thread->process,
-				    thread->args[1] + index * sizeof(struct mmsghdr),
-				    parts);
+				    thread->args[1] + index * sizeof(struct mmsghdr), parts);
 	parts[0] = (struct iovec){ (void *)thread->args[1], thread->args[2] };
 	return 1;
 }
@@ -127,8 +126,7 @@ static void enter_message(struct thread *thread, int index, long result, long lo
 	if (!thread->zerocopy) {
 		if (result > 0 && (is_flagged(thread) || is_inet(channel)))
 			event("copy", "'call':'%s','site':%d,'socket':%lu,'size':%ld,'flagged':%d",
-			      call,
-			      thread->site, channel->inode, result, is_flagged(thread));
+			      call, thread->site, channel->inode, result, is_flagged(thread));
 		channel->flag_ignored |= is_flagged(thread);
 		return;
 	}

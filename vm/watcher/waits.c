@@ -298,14 +298,13 @@ void log_waits(void)
 			continue;
 		if (!loops) {
 			ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
-			for (int i = 0; i < 50 && !waitpid(thread->tid, NULL, __WALL | WNOHANG);
-			     i++)
+			for (int n = 50; n-- && !waitpid(thread->tid, NULL, __WALL | WNOHANG);)
 				usleep(10000);
 			site = call_site(thread);
 		}
 		event("wait", "'call':%ld,'site':%d,'blocked':%d,'loops':%d,'for_completion':%d",
-		      is.asleep ? is.nr : -1, site, is.asleep && is.ms == FOREVER, loops, loops ||
-									  awaits);
+		      is.asleep ? is.nr : -1, site, is.asleep && is.ms == FOREVER, loops,
+		      loops || awaits);
 	}
 }
 

@@ -9,7 +9,8 @@ static __attribute__((noinline)) void send_framed(int fd, int number)
 	struct iovec parts[] = { { body, sizeof(body) }, { header, sizeof(header) } };
 
 	snprintf(header, sizeof(header), "frame %d", number);
-	sent += sendmsg(fd, &(struct msghdr){ .msg_iov = parts, .msg_iovlen = 2 }, MSG_ZEROCOPY) > 0;
+	sent += sendmsg(fd, &(struct msghdr){ .msg_iov = parts, .msg_iovlen = 2 },
+			MSG_ZEROCOPY) > 0;
 	if (FIXED)
 		await_all(fd);
 }

@@ -10,7 +10,8 @@ int main(int, char **argv)
 	set_option(fd, SOL_SOCKET, SO_SNDBUF, 16 * SIZE);
 	memset(buffer, 'a', sizeof(buffer));
 	for (size_t done = 0; done < sizeof(buffer);) {
-		ssize_t taken = send(fd, buffer + done, sizeof(buffer) - done, MSG_ZEROCOPY | MSG_DONTWAIT);
+		ssize_t taken = send(fd, buffer + done, sizeof(buffer) - done,
+				     MSG_ZEROCOPY | MSG_DONTWAIT);
 
 		if (taken > 0) {
 			sent += FIXED || !done;

@@ -15,7 +15,8 @@ int main(int, char **argv)
 		submit();
 		do {
 			cqe = next_cqe(FLAGS);
-			owed += !!(cqe.flags & IORING_CQE_F_MORE) - !!(cqe.flags & IORING_CQE_F_NOTIF);
+			owed += !!(cqe.flags & IORING_CQE_F_MORE);
+			owed -= !!(cqe.flags & IORING_CQE_F_NOTIF);
 		} while (FIXED ? owed > 0 : !!(cqe.flags & IORING_CQE_F_NOTIF));
 	}
 	while (owed--)

@@ -24,9 +24,10 @@ int main(int, char **argv)
 		int slot = sent % SLOTS;
 
 		while (busy[slot])
-			for (struct range range = next_range(fd); range.first <= range.last; range.first++)
-				busy[range.first % SLOTS] = false;
-		busy[slot] = send_or_copy(fd, memset(slots[slot], sent, sizeof(*slots)), sizeof(*slots));
+			for (struct range ids = next_range(fd); ids.first <= ids.last; ids.first++)
+				busy[ids.first % SLOTS] = false;
+		memset(slots[slot], sent, sizeof(*slots));
+		busy[slot] = send_or_copy(fd, slots[slot], sizeof(*slots));
 	}
 	await_all(fd);
 }

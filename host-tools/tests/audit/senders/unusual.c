@@ -10,7 +10,8 @@ static void unmaps_and_maps_again(int fd)
 	for (int i = 0, flags = MAP_PRIVATE | MAP_ANONYMOUS; i < 4; i++) {
 		static char *page;
 
-		page = mmap(page, SIZE, PROT_READ | PROT_WRITE, flags | (i % 2 ? MAP_FIXED : 0), -1, 0);
+		page = mmap(page, SIZE, PROT_READ | PROT_WRITE,
+			    flags | (i % 2 ? MAP_FIXED : 0), -1, 0);
 		send_or_copy(fd, memset(page, 'a' + i, SIZE), SIZE);
 		if (i == 1)
 			munmap(page, SIZE);
