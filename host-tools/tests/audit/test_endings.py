@@ -72,6 +72,11 @@ def test_a_program_that_waits_for_its_peers_answer_passes(audit, tmp_path):
     assert report.outcomes == {"pass"}
 
 
+def test_a_server_passes_with_a_peer_that_connects(audit, tmp_path):
+    peer = "until bash -c 'cat < /dev/tcp/192.0.2.1/{port}'; do sleep 0.1; done > /dev/null"
+    assert audit(build(tmp_path, "serves"), "{port}", peer=peer).outcomes == {"pass"}
+
+
 def test_a_sender_is_followed_through_a_script_and_over_ipv6(audit, tmp_path):
     program = build(tmp_path, "short_timeout")
     report = audit("sh", "-c", '"$0" "$@"; exit', program, *SINK, family="ipv6")

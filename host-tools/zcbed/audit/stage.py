@@ -27,6 +27,7 @@ _MS_RDONLY, _MS_BIND, _MS_REC = 0x1, 0x1000, 0x4000
 _INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "TERM")
 _LISTENING = re.compile(r"(?m)^ *\d+: (\S+) 0+:0000 0[A7] ")
 _OUTPUT_SHOWN = 2000
+_START_SECONDS = 120
 
 
 def export_host() -> list[str]:
@@ -96,12 +97,19 @@ def receiver(
         if guest.kernel.architecture.cross_prefix:  # The host's shell would not run.
             words = _split(line)
         argv = in_host_root(words, environment(path, family))
-    before = _listeners(path.peer)
+    listeners, attempts = _listeners(path.peer), _connection_attempts(path.peer)
     started = path.peer.start("setsid", *argv)
+
+    def listens() -> bool:
+        return bool(_listeners(path.peer) - listeners)
+
+    def settled() -> bool:
+        return listens() or _ended(guest, started) or _connection_attempts(path.peer) > attempts
+
     try:
-        # A peer that never listens may be the one that connects.
-        guest.patience.reached(lambda: _listeners(path.peer) - before or _ended(guest, started))
-        if _ended(guest, started) and not _listeners(path.peer) - before:
+        if not guest.patience.reached(settled, lambda: _START_SECONDS):
+            raise ZcbedError(f"the receiver neither listened nor connected in {_START_SECONDS} s")
+        if _ended(guest, started) and not listens():
             started.wait(check=False)
             problem = f"the receiver exited with {started.status} before it listened"
             raise ZcbedError(f"{problem}:\n{as_text(started.stdout + started.stderr)}".strip(":\n"))
@@ -128,6 +136,11 @@ def _listeners(namespace: Namespace) -> set[tuple[str, str]]:
     tables = [f"/proc/self/net/{name}" for name in ("tcp", "udp", "tcp6", "udp6")]
     present = (t for t in tables if agent.submit("faccessat", AT_FDCWD, t, os.F_OK).status() == 0)
     return {(t, address) for t in present for address in _LISTENING.findall(agent.read_file(t))}
+
+
+def _connection_attempts(namespace: Namespace) -> int:
+    names, values = re.findall(r"(?m)^Tcp: .*", namespace.enter().read_file("/proc/self/net/snmp"))
+    return int(values.split()[names.split().index("ActiveOpens")])
 
 
 def _ended(guest: Guest, command: Command) -> bool:
