@@ -146,8 +146,8 @@ def _received(receive: "functools.partial[bytes]", flow: Flow, size: int | None 
 @translates(VsockFlow, "received")
 def _read_vsock(receive: Callable[[], bytes], flow: VsockFlow, *_: object) -> bytes:
     if data := quietly(receive):
-        size = min(len(data), structures.SCRATCH_SIZE)
-        TAPE.add(f"must(recv({TAPE.fd(flow.receiver.fd)}, scratch, {size}, MSG_WAITALL))")
+        read = f"recv({TAPE.fd(flow.receiver.fd)}, scratch, left, 0)"
+        TAPE.add(f"for (int left = {len(data)}; left > 0;) left -= must({read})")
     return data
 
 
