@@ -66,7 +66,7 @@ def _open(make: Any, *_: object, **__: object) -> Backend:
     if make.func.__name__ == "open_macvtap":
         node = f"/run/netns/.{device.name}"
         directory = shlex.quote(f"/sys/class/net/{device.name}")
-        numbers = f'$(tr : " " < {directory}/macvtap/*/dev)'
+        numbers = f'$(cat {directory}/macvtap/*/dev | tr : " ")'
         TAPE.command(device.namespace, "sh", "-c", f"mknod {shlex.quote(node)} c {numbers}")
     elif TAPE.in_setup:  # run.sh has to configure it before the program opens it.
         TAPE.command(device.namespace, "ip", "tuntap", "add", device.name, "mode", "tap")
