@@ -52,7 +52,9 @@ class Ending:
     def symptom(self) -> object:
         """Equal for two programs that fail in the same way. Their variables have other names."""
         got = re.search(r"got (-?\d+)$", self.output, re.MULTILINE)
-        return self.reports or (got[1] if got and self.status == FAIL else None)
+        if self.status not in (FAIL, None):
+            return None
+        return self.reports or (got and got[1])
 
 
 def _reports(log: str | None) -> frozenset[str]:
@@ -85,6 +87,7 @@ class Bench:
         command = guest.initial_namespace.start(*words)
 
         def ending() -> Ending:
+            log = None
             try:
                 with contextlib.suppress(GuestLost):
                     command.wait(check=False)
@@ -93,10 +96,9 @@ class Bench:
                 guest.check_health()
             except KernelBug as bug:
                 self.lab.discard_guest()
-                return Ending(None, bug.log, _reports(bug.log))
-            return Ending(
-                command.status, (command.stdout + command.stderr).decode(errors="replace")
-            )
+                log = bug.log
+            output = (command.stdout + command.stderr).decode(errors="replace")
+            return Ending(command.status, output or log or "", _reports(log))
 
         return ending
 
@@ -122,8 +124,11 @@ class Bench:
         if not began:
             raise ZcbedError(f"run.sh did not start; the console ends with:\n{last_lines(console)}")
         status = re.search(rf"{_LAST_WORD} (\d+)", output)
-        text = began + (output[: status.start()] if status else output)
-        return Ending(int(status[1]) if status else None, text, _reports(find_splat(output)))
+        reports = _reports(find_splat(output))
+        if not status:
+            return Ending(None, began + output, reports)
+        own = re.sub(r"(?m)^\[ *\d+\.\d+\].*\n", "", output[: status.start()])
+        return Ending(int(status[1]), began + own, reports)
 
     def _prepare(self) -> None:
         self.boots += 1
