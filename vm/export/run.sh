@@ -69,6 +69,7 @@ done
 ) >&2
 {# `set -e` has no effect on the left of `||`. #}
 if [ $? = 0 ]; then
+	trap '' PIPE
 	output=$(ip netns exec {{ namespace | quote }} timeout -s KILL "${TIMEOUT:-120}" "$REPRO" 2>&1)
 	status=$?
 else
@@ -78,4 +79,4 @@ fi
 ip -n {{ end }} link set dev eth0 down netns $$ name "{{ nic }}"
 {% endfor %}
 [ -z "$output" ] || printf '%s\n' "$output" | sed 's/^/# /'
-report $status 'a step before the check went wrong'
+report $status "a step before the check went wrong (status $status)"

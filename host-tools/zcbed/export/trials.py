@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import shlex
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +28,7 @@ from zcbed.tools import run_tool
 
 PASS, FAIL = 0, 1
 _HASTE = "-DPATIENCE_MS=500"
-_TIMEOUT = 10
+_SECONDS, _SECONDS_IN_HASTE = 120, 10
 _TAG, _LAST_WORD = "zcbed.export", "run.sh exited with"
 # BusyBox's shell would take its own `ip` and `tc`.
 _REAL_SHELL = (
@@ -82,15 +84,16 @@ class Bench:
         for name in ("repro", "run.sh"):
             guest.write(f"/tmp/{name}", (self._directory / name).read_bytes())
         guest.agent.post("fchmodat", 0, "/tmp/repro", 0o755)
-        timeout = f"TIMEOUT={_TIMEOUT * self.lab.patience.factor:.0f}"
-        words = ["env", "REPRO=/tmp/repro", timeout, "/bin/sh", "/tmp/run.sh", "eth0", "eth1"]
+        seconds = (_SECONDS_IN_HASTE if hasty else _SECONDS) * self.lab.patience.factor
+        variables = ["REPRO=/tmp/repro", f"TIMEOUT={seconds:.0f}"]
+        words = ["env", *variables, "/bin/sh", "/tmp/run.sh", "eth0", "eth1"]
         command = guest.initial_namespace.start(*words)
 
         def ending() -> Ending:
             log = None
             try:
                 with contextlib.suppress(GuestLost):
-                    command.wait(check=False)
+                    command.wait(check=False, seconds=seconds + guest.patience.hang_seconds)
                     for nic in used:
                         nics.unbind(guest, nic)
                 guest.check_health()
@@ -160,8 +163,20 @@ class Bench:
     def _build(self, script: Script, *flags: str) -> None:
         directory = self._directory
         directory.mkdir(exist_ok=True)
-        (directory / "repro.c").write_text(program(script, self._subject))
+        source = program(script, self._subject)
+        (directory / "repro.c").write_text(source)
         (directory / "run.sh").write_text(runner(script, self._subject))
         compiler = self.lab.kernel.architecture.tool("gcc")
-        options = ("-O2", "-Wall", "-Wextra", "-Werror", "-static", "-pthread", "-s", *flags)
-        run_tool([compiler, *options, "-o", "repro", "repro.c"], cwd=directory)
+        (directory / "repro").write_bytes(_compiled(source, compiler, *flags))
+        (directory / "repro").chmod(0o755)
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(source: str, compiler: str, *flags: str) -> bytes:
+    """Once for the faulty and the sound kernel."""
+    options = ("-O2", "-Wall", "-Wextra", "-Werror", "-static", "-pthread", "-s", *flags)
+    with tempfile.TemporaryDirectory() as scratch:
+        run_tool(
+            [compiler, *options, "-o", "repro", "-x", "c", "-"], stdin=source, cwd=Path(scratch)
+        )
+        return Path(scratch, "repro").read_bytes()
