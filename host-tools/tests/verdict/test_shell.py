@@ -72,4 +72,6 @@ def test_gdb_stops_the_command_in_the_kernel():
             assert shell.wait() == 0
         finally:
             shell.terminate()
-    assert re.search(r"(?s)#0 .* rtnl_getlink .* netlink_sendmsg", stack)
+    # Without unwind tables gdb gets no further than a function that sets its frame up late.
+    frames = re.findall(r"(?m)^#\d+ .* in (\w+)", stack)
+    assert frames[:3] == ["rtnl_getlink", "rtnetlink_rcv_msg", "netlink_rcv_skb"]
