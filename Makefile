@@ -39,10 +39,10 @@ lint: for-run .venv/has-dev
 	$(BIN)/python docs/promises.py --check
 	gcc -O2 -Wall -Wextra -Werror -static -pthread -o .venv/agent vm/agent/*.c
 	gcc -O2 -Wall -Wextra -Werror -static -o .venv/watcher vm/watcher/*.c
-	for api in 1 7; do \
-		gcc -O2 -Wall -Wextra -Werror -shared -fPIC -DAPI_VERSION=$$api -o .venv/hold.so \
-			vm/qemu/hold.c || exit; \
-	done
+	for api in 1 7; do for plugin in vm/qemu/*.c; do \
+		gcc -O2 -Wall -Wextra -Werror -shared -fPIC -DAPI_VERSION=$$api -o .venv/plugin.so \
+			$$plugin || exit; \
+	done; done
 
 bench: for-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * As much of QEMU's plugin interface as hold.c uses. Distributions export the
- * functions, but few ship the header. API_VERSION is that of the QEMU at hand.
+ * As much of QEMU's plugin interface as the plugins use. Distributions export
+ * the functions, but few ship the header. API_VERSION is that of the QEMU at hand.
  */
 #ifndef ZCBED_QEMU_API_H
 #define ZCBED_QEMU_API_H
@@ -30,6 +30,9 @@ void qemu_plugin_register_vcpu_idle_cb(uint64_t id, void (*idle) CALLBACK(unsign
 void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id,
 					   void (*translated) CALLBACK(struct block *block),
 					   void *data);
+void qemu_plugin_register_vcpu_tb_exec_cb(struct block *block,
+					  void (*before)(unsigned int cpu, void *data),
+					  int registers, void *data);
 void qemu_plugin_register_vcpu_insn_exec_cb(struct instruction *instruction,
 					    void (*before)(unsigned int cpu, void *data),
 					    int registers, void *data);
@@ -38,6 +41,7 @@ void qemu_plugin_register_vcpu_mem_cb(struct instruction *instruction,
 						    uint64_t address, void *data),
 				      int registers, int kinds, void *data);
 
+uint64_t qemu_plugin_tb_vaddr(const struct block *block);
 size_t qemu_plugin_tb_n_insns(const struct block *block);
 struct instruction *qemu_plugin_tb_get_insn(const struct block *block, size_t index);
 uint64_t qemu_plugin_insn_vaddr(const struct instruction *instruction);

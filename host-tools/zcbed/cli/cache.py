@@ -1,4 +1,4 @@
-"""List or prune the cached kernels, sources and workspaces."""
+"""List or prune the cached kernels, sources, workspaces and results of bases."""
 
 import argparse
 

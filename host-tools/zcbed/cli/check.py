@@ -27,6 +27,8 @@ VERDICT_FILE, REPLY_FILE = "verdict.txt", "reply.eml"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plan_arguments(parser)
     parser.add_argument("--each", action="store_true", help="judge every patch of the series")
+    quick = "run only the tests that reach the patch, up to the first regression"
+    parser.add_argument("--quick", action="store_true", help=quick)
     parser.add_argument("--bench", action="store_true", help="also gate the cost in instructions")
     declare_threshold(parser.add_argument)
     parser.add_argument("-v", dest="verbose", action="store_true", help="name unchanged tests too")
@@ -42,6 +44,7 @@ def execute(args: argparse.Namespace) -> int:
                 out,
                 progress,
                 each=args.each,
+                quick=args.quick,
                 every_test=args.verbose,
                 examinations=_examinations(args, suite),
             )

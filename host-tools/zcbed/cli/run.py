@@ -8,6 +8,7 @@ from zcbed.engine.local import Interrupted, carry_out, collect
 from zcbed.engine.plan import Plan, checked_jobs
 from zcbed.kernel.spec import parse_spec
 from zcbed.machine.refusals import tap_remedy
+from zcbed.meter import meter, on_terminal
 from zcbed.options import SuiteOptions
 from zcbed.report.journal import Entry
 from zcbed.report.reach import describe_gaps
@@ -41,7 +42,16 @@ def execute_with(args: argparse.Namespace, options: SuiteOptions) -> int:
     if options.kernel.patches:
         parse_spec(options.kernel)  # A wrong base need not wait for the tests to be collected.
     try:
-        run, coverage = carry_out(plan, progress, _name if args.verbose else _mark)
+        with meter("tests") as advance:
+
+            def watch(job: Job, entry: Entry) -> None:
+                advance(*job.standing())
+                if args.verbose or (on_terminal() and entry.result.outcome in ("fail", "error")):
+                    _name(entry)
+                elif not on_terminal():
+                    _mark(job, entry)
+
+            run, coverage = carry_out(plan, progress, watch)
     except Interrupted as interruption:
         progress("interrupted")
         run, coverage = interruption.run, []
@@ -53,7 +63,7 @@ def execute_with(args: argparse.Namespace, options: SuiteOptions) -> int:
     return run.verdict().exit_status
 
 
-def _name(_: Job, entry: Entry) -> None:
+def _name(entry: Entry) -> None:
     print(printable(entry.result.id), entry.result.outcome.upper(), flush=True)
 
 

@@ -39,10 +39,30 @@ class Job:
     """For each worker that went before its time: the test that it was in, and how it ended."""
     stretches: list[collections.deque[str]] = field(default_factory=list)
     """The tests that are left. The first is nobody's yet, and each other is one worker's."""
+    later: collections.deque[list[str]] = field(default_factory=collections.deque)
+    """Groups of tests that become the first stretch in turn, when there is nothing else to take."""
+    failures: int = 0
+    users_files: list[str] = field(default_factory=list)
+    """The user's own code and topologies, as far as the collection has loaded them."""
+
+    def standing(self) -> tuple[int, int, str]:
+        """For a meter."""
+        done = len(self.journal.results) if self.journal else 0
+        return done, len(self.tests), f"{self.failures} failed" if self.failures else ""
+
+    def line_up(self, tests: list[Result]) -> None:
+        self.tests, left = tests, [test.id for test in tests]
+        for group in self.plan.first:
+            self.later.append([test for test in left if test in group])
+            left = [test for test in left if test not in group]
+        self.later = collections.deque(filter(None, (*self.later, left)))
+        self.stretches = [collections.deque(self.later.popleft())]
 
     def next_test(self, own: collections.deque[str]) -> str | None:
         """Neighbours share a guest and a path, so an idle worker takes half of a stretch."""
         if not own:
+            if self.later and not self.stretches[0] and max(map(len, self.stretches)) < 2:
+                self.stretches[0] += self.later.popleft()
             longest = max(self.stretches, key=len)
             unowned = longest is self.stretches[0]
             for _ in range(len(longest) if unowned else len(longest) // 2):
@@ -64,6 +84,7 @@ class _Session:
         if "refused" in message:
             job.refusal, self._done = job.refusal or message["refused"], True
         elif "collected" in message:
+            job.users_files = message.get("users_files", [])
             self._hear_of_tests(message["collected"])
         elif "entry" in message:
             self._enter(Entry.model_validate(message["entry"]), message["appended"])
@@ -92,8 +113,7 @@ class _Session:
     def _hear_of_tests(self, tests: list[dict[str, Any]]) -> None:
         job = self.job
         if not job.tests:
-            job.tests = list(map(Result.model_validate, tests))
-            job.stretches = [collections.deque(test.id for test in job.tests)]
+            job.line_up(list(map(Result.model_validate, tests)))
         job.stretches.append(self._stretch)
         if job.obtain and not job.journal:
             assert job.plan.faults
@@ -109,7 +129,9 @@ class _Session:
         job.journal.enter(entry)
         for name, part in appended.items():
             job.files[name] = job.files.get(name, b"") + base64.b64decode(part)
-        first = job.plan.stop_at_failure and entry.result.outcome in ("fail", "error")
+        failed = entry.result.outcome in ("fail", "error")
+        job.failures += failed
+        first = job.plan.stop_at_failure and failed
         job.stopped = job.stopped or entry.stop or ("a test failed" if first else None)
         job.watch(job, entry)
 
@@ -141,7 +163,8 @@ def dispatch(jobs: Sequence[Job], hosts: Sequence[Host]) -> None:
         while running or (seats and idle):
             if seats and idle:
                 job, seat = seats.popleft()
-                if not (job.stopped or job.refusal) and (not job.tests or any(job.stretches)):
+                has_work = not job.tests or job.later or any(job.stretches)
+                if has_work and not (job.stopped or job.refusal):
                     seat_worker(job, seat, idle.pop(0))
                 continue
             session, message = messages.get()

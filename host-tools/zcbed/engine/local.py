@@ -1,7 +1,8 @@
-"""Carry out one plan on this machine."""
+"""Carry out plans on this machine."""
 
 import contextlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from zcbed.engine.dispatch import Job, dispatch
@@ -24,13 +25,21 @@ class Interrupted(KeyboardInterrupt):
         self.run = run
 
 
+class Enough(Exception):
+    """From a job's `watch`: end the run at once, with the results that it has."""
+
+
 def collect(plan: Plan) -> list[Result]:
     """The tests that a plan selects. This fetches and boots nothing."""
+    return collected(plan).tests
+
+
+def collected(plan: Plan) -> Job:
     job = Job(replace(plan.loaded(), jobs=1), None)
     dispatch([job], [LocalHost()])
     if job.refusal or job.losses:
         raise _problem(job)
-    return job.tests
+    return job
 
 
 def carry_out(
@@ -38,20 +47,35 @@ def carry_out(
 ) -> tuple[Run, list[str]]:
     """Return the run, which is stored in the plan's directory, and the text on its coverage."""
     job = Job(plan.loaded(), lambda: resolve(plan.options.kernel, progress), watch)
-    with claimed(plan.options.out) if plan.options.out else contextlib.nullcontext():
+    [run] = carry_out_together([job])
+    assert job.journal
+    return run, job.journal.coverage
+
+
+def carry_out_together(jobs: Sequence[Job]) -> list[Run]:
+    """Side by side if each has one guest, and the host a CPU for each."""
+    guests = max(min(len(jobs), len(os.sched_getaffinity(0))), *(job.plan.guests for job in jobs))
+    with contextlib.ExitStack() as claims:
+        for out in filter(None, (job.plan.options.out for job in jobs)):
+            claims.enter_context(claimed(out))
         try:
-            dispatch([job], [LocalHost()] * plan.guests)
+            dispatch(jobs, [LocalHost()] * guests)
+        except Enough as reason:
+            for journal in filter(None, (job.journal for job in jobs)):
+                journal.notes[str(reason)] = None
         except KeyboardInterrupt:
-            if run := _store(job):
-                raise Interrupted(run) from None
+            if stored := list(filter(None, map(_store, jobs))):
+                raise Interrupted(stored[0]) from None
             raise
         except Exception:
-            _store(job)  # The terminal may have gone, and the results need not go with it.
+            for job in jobs:
+                _store(job)  # The terminal may have gone, and the results need not go with it.
             raise
-        run = _store(job)
-    if not (run and job.journal) or job.refusal:
-        raise _problem(job)
-    return run, job.journal.coverage
+        runs = list(map(_store, jobs))
+    for job, run in zip(jobs, runs, strict=True):
+        if not run or job.refusal:
+            raise _problem(job)
+    return list(filter(None, runs))
 
 
 def _store(job: Job) -> Run | None:

@@ -21,6 +21,8 @@ class Plan:
     """Files, directories or ids. With none, the shipped suite."""
     only: frozenset[str] | None = None
     """Of the tests that are selected, just these ids."""
+    first: tuple[frozenset[str], ...] = ()
+    """Groups of ids that are dealt before the rest, one group after another."""
     stop_at_failure: bool = False
     jobs: int | None = None
     """Guests at once."""

@@ -20,12 +20,13 @@ from typing import Any
 
 import pytest
 
+import zcbed
 from zcbed.engine.plan import Plan
 from zcbed.errors import ZcbedError
 from zcbed.kernel.record import saved_kernel
 from zcbed.machine.virtme import qemu_version
 from zcbed.plugin.judge import new_result
-from zcbed.plugin.selection import full_id
+from zcbed.plugin.selection import file_name, full_id
 from zcbed.plugin.testbed import TESTBED
 from zcbed.resources import cached, data_path
 
@@ -69,6 +70,7 @@ class _Worker:
         self._send, self._receive = send, receive
         self._sent: dict[str, int] = {}
         self._failed = False
+        self._files = {test.partition("::")[0] for test in plan.only or ()}
 
     def tell(self, **message: object) -> None:
         self._send(json.dumps(message).encode())
@@ -108,6 +110,16 @@ class _Worker:
             raise ZcbedError("\n".join([f"cannot load {where}:", *cause]))
         return report
 
+    def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
+        """A few tests need not wait for the collection of all."""
+        if self._plan.only is None or collection_path.suffix != ".py":
+            return None
+        return (
+            None
+            if file_name(collection_path, config.invocation_params.dir) in self._files
+            else True
+        )
+
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if self._plan.only is not None:
             items[:] = [item for item in items if full_id(item) in self._plan.only]
@@ -119,7 +131,9 @@ class _Worker:
         testbed.require_tests(session)
         items = {full_id(item): item for item in session.items}
         tests = [new_result(item).model_dump(exclude_defaults=True) for item in items.values()]
-        if (kernel := self._ask(collected=tests)) is None:
+        if (
+            kernel := self._ask(collected=tests, users_files=self._users_files(session.items))
+        ) is None:
             return True
         testbed.kernel = saved_kernel(Path(kernel)) if isinstance(kernel, str) else kernel
         qemu = qemu_version(testbed.kernel)
@@ -144,6 +158,18 @@ class _Worker:
         with contextlib.suppress(OSError):  # Nobody may be listening any more.
             self.tell(refused=str(excinfo.value) if expected else excinfo.exconly())
         return True
+
+    def _users_files(self, items: list[pytest.Item]) -> list[str]:
+        if not self._plan.tests:
+            return []
+        ours = (sys.prefix, sys.base_prefix, os.path.dirname(zcbed.__file__))
+        modules = (
+            getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values()
+        )
+        tests = (str(item.path) for item in items)
+        files = {file for file in modules if isinstance(file, str) and not file.startswith(ours)}
+        sources = (topology.source for topology in self._testbed.needed_topologies)
+        return sorted(filter(os.path.isfile, {*files, *tests, *sources}))
 
     def _ask(self, **message: object) -> Any:
         self.tell(**message)

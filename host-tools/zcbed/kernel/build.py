@@ -11,7 +11,7 @@ from zcbed.kernel import gcov
 from zcbed.kernel.apply import added_lines, apply_patches
 from zcbed.kernel.arch import Architecture
 from zcbed.kernel.git import split_paths
-from zcbed.kernel.model import Kernel, KernelRequest, Progress
+from zcbed.kernel.model import Kernel, KernelRequest, Progress, Trees
 from zcbed.kernel.ordering import Patch
 from zcbed.kernel.patches import read_series
 from zcbed.kernel.prebuilt import built_modules, load_kernel
@@ -20,7 +20,6 @@ from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
 from zcbed.kernel.shipped import series_bases, wrong_base
 from zcbed.kernel.source import Source, debian_tree, local_tree
 from zcbed.kernel.spec import DebianSource, SourceTree, Spec, parse_spec
-from zcbed.kernel.touched import touched_functions
 from zcbed.kernel.workspace import locked_workspace
 from zcbed.resources import cache_dir, cached, digest
 
@@ -37,6 +36,7 @@ def build_kernel(
         recipe.toolchain.require_gcov()
     source = _open(spec, progress)
     tree = _patched(source, spec, request, patches)
+    trees = Trees(source.store, source.tree, tree)
 
     changed: dict[str, tuple[int, ...]] = {}
     covered: list[str] = []
@@ -71,16 +71,17 @@ def build_kernel(
         patches=titles,
         coverage=entry / "coverage" if request.coverage else None,
         changed_lines=changed,
+        trees=trees,
     )
 
 
-def patched_functions(request: KernelRequest, progress: Progress) -> set[str] | None:
-    """Those that the request's patches touch; None if that may be any."""
+def source_trees(request: KernelRequest, progress: Progress) -> Trees:
+    """Without a build."""
     spec = parse_spec(request)
     assert isinstance(spec, DebianSource | SourceTree), "only a source takes patches"
     patches = read_series(request.patches)
     source = _open(spec, progress)
-    return touched_functions(source.store, source.tree, _patched(source, spec, request, patches))
+    return Trees(source.store, source.tree, _patched(source, spec, request, patches))
 
 
 def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:

@@ -39,6 +39,8 @@ class Entry:
         return (time.time() - self.last_used) / _DAY
 
     def contents(self) -> str:
+        with contextlib.suppress(OSError, ValueError):
+            return (self.path / "title").read_text()
         if not (self.path / "kernel.json").exists():
             return ""
         try:

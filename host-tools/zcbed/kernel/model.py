@@ -6,6 +6,7 @@ from pathlib import Path
 
 from zcbed.errors import ZcbedError
 from zcbed.kernel.arch import ARCHITECTURES, TARGETS, X86_64, Architecture
+from zcbed.kernel.git import Store
 
 DEFAULT_SPEC = "debian:6.12"
 
@@ -49,6 +50,15 @@ class BuildError(ZcbedError):
 
 
 @dataclass(frozen=True)
+class Trees:
+    """The source of a build, without and with its patches."""
+
+    store: Store
+    unpatched: str
+    patched: str
+
+
+@dataclass(frozen=True)
 class Kernel:
     image: Path
     release: str
@@ -72,6 +82,7 @@ class Kernel:
     """With `--coverage`: each instrumented file's .gcno and source, by its path in the tree."""
     changed_lines: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """With `--coverage`: the lines that the patches, or else uncommitted changes, add, by file."""
+    trees: Trees | None = None
 
     @property
     def architecture(self) -> Architecture:

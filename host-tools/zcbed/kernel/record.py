@@ -36,6 +36,7 @@ def save_kernel(entry: Path, kernel: Kernel) -> None:
         return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
     record = {field.name: getattr(kernel, field.name) for field in fields(kernel)}
+    del record["trees"]  # They belong to a request.
     record["modules"] = dict(kernel.modules)
     text = json.dumps(record, default=place)
     (entry / "kernel.json").write_text(text)

@@ -2,10 +2,8 @@
 
 import ctypes
 import enum
-import functools
 import mmap
 import os
-import re
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,9 +12,9 @@ from typing import NamedTuple
 from zcbed.errors import MissingFeature, ZcbedError
 from zcbed.kernel.arch import X86_64
 from zcbed.kernel.model import Kernel
+from zcbed.machine.tcg_plugins import built_plugin, loading
 from zcbed.machine.virtme import qemu_name
-from zcbed.resources import cached, data_path, digest
-from zcbed.tools import find_tool, run_tool
+from zcbed.tools import find_tool
 
 HOLD_ARGUMENT = "zcbed.cpu_hold"
 """On a guest's command line, this asks for emulation with the plugin. The kernel ignores it."""
@@ -30,8 +28,6 @@ WOKEN = 8 | WRITTEN
 _TRACE_ROOM, _RANGE_ROOM, _CALLERS = 1 << 18, 4096, 32
 _WANTED, _ON = 1, 2
 _ARMED = 1
-# The interface of each QEMU up to these releases. Later ones may change its signatures again.
-_API_VERSIONS = {(8, 2): 1, (9, 0): 2, (11, 0): 3, (11, 1): 7}
 _WORD = ctypes.c_uint64
 
 
@@ -114,7 +110,7 @@ class HoldPlugin:
         self._shared = _Shared.from_buffer(mmap.mmap(self.descriptor, 0))
 
     def qemu_arguments(self) -> list[str]:
-        return ["-plugin", f"{str(self._library).replace(',', ',,')},fd={self.descriptor}"]
+        return loading(self._library, f"fd={self.descriptor}")
 
     def describe_code(self, ranges: Iterable[tuple[int, int, Kind]]) -> None:
         """Say what the functions between these addresses are. Opaque ones must stay so."""
@@ -163,36 +159,4 @@ def plugin_library(kernel: Kernel) -> Path:
         for option in ("SMP", "KALLSYMS"):
             if option not in kernel.config:
                 raise MissingFeature(f"the kernel lacks CONFIG_{option}")
-    return _library_for(find_tool(qemu_name(kernel)))
-
-
-@functools.cache
-def _library_for(qemu: Path) -> Path:
-    source = data_path("vm/qemu/hold.c")
-    files = (source, source.with_name("api.h"), data_path("vm/agent/marks.h"))
-
-    def build(directory: Path) -> None:
-        found = re.search(r"version (\d+)\.(\d+)", run_tool([qemu, "--version"]))
-        release = (int(found[1]), int(found[2])) if found else (0, 0)
-        fitting = [api for last, api in _API_VERSIONS.items() if (6, 0) <= release <= last]
-        if not fitting:
-            raise MissingFeature(
-                f"holding a CPU needs QEMU 6.0 to 11.1, and {qemu} is {release[0]}.{release[1]}"
-            )
-        library = directory / "hold.so"
-        flags = ("-O2", "-shared", "-fPIC", "-pthread", f"-DAPI_VERSION={fitting[0]}")
-        run_tool(["gcc", *flags, "-o", library, source])
-        _try_loading(qemu, library)
-
-    key = digest(f"{qemu} {qemu.stat().st_mtime_ns}", *(file.read_bytes() for file in files))
-    return cached("agents", key, build) / "hold.so"
-
-
-def _try_loading(qemu: Path, library: Path) -> None:
-    """A machine without CPUs never touches the shared memory, so any file serves."""
-    script = 'exec "$0" -machine none -display none -monitor stdio -plugin "$1,fd=3" 3<>/dev/zero'
-    try:
-        run_tool(["sh", "-c", script, qemu, str(library).replace(",", ",,")], stdin="quit\n")
-    except ZcbedError as error:
-        reason = str(error).splitlines()[-1]
-        raise MissingFeature(f"holding a CPU needs a QEMU with TCG plugins: {reason}") from None
+    return built_plugin(find_tool(qemu_name(kernel)), "hold", "holding a CPU", "fd=3")

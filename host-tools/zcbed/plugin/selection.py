@@ -28,12 +28,12 @@ NameT = TypeVar("NameT", bound=str)
 
 def full_id(item: pytest.Item) -> str:
     """An id that is the same from a checkout and from a wheel, and that `zcbed run` accepts."""
-    file = _file_name(item.path, item.config.invocation_params.dir)
+    file = file_name(item.path, item.config.invocation_params.dir)
     return f"{file}::{item.nodeid.partition('::')[2]}"
 
 
 @functools.cache
-def _file_name(file: Path, working_directory: Path) -> str:
+def file_name(file: Path, working_directory: Path) -> str:
     base = data_path("") if _is_shipped(file) else working_directory
     return str(file.relative_to(base) if file.is_relative_to(base) else file)
 

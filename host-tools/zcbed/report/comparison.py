@@ -24,6 +24,9 @@ class Change:
     def new_findings(self) -> list[Finding]:
         return _lacking(self.before, self.after)
 
+    def is_borne_out_by(self, repeat: "Change | None") -> bool:
+        return repeat is not None and repeat.kind == "regressed" and not _only_noise(self, repeat)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -68,8 +71,7 @@ class Comparison:
         def kind(first: Change) -> Kind:
             second = again.get(first.id)
             if second and _judged(second.before) and _judged(second.after):
-                confirmed = second.kind == "regressed" and not _only_noise(first, second)
-                return "regressed" if confirmed else "unconfirmed"
+                return "regressed" if first.is_borne_out_by(second) else "unconfirmed"
             # A kernel that keeps crashing ends the repeat early.
             return "regressed" if some_confirmed else "undecided"
 
@@ -81,6 +83,11 @@ def compare_runs(before: Run, after: Run) -> Comparison:
     old, new = _by_id(before.tests), _by_id(after.tests)
     pairs = ((test_id, old.get(test_id), new.get(test_id)) for test_id in new | old)
     return Comparison(before, after, tuple(Change(i, _kind(a, b), a, b) for i, a, b in pairs))
+
+
+def regressed(before: Result | None, after: Result) -> Change | None:
+    kind = _kind(before, after)
+    return Change(after.id, kind, before, after) if kind == "regressed" else None
 
 
 def failed_to_boot(result: Result) -> bool:

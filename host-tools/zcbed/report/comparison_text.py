@@ -49,6 +49,10 @@ def describe_comparison(comparison: Comparison, *, every_test: bool = False) -> 
     return [printable(line).rstrip() for line in lines]
 
 
+def describe_changes(changes: Iterable[Change]) -> list[str]:
+    return [printable(line).rstrip() for line in _tests(changes, _TESTS_IN_FULL)]
+
+
 def _run(label: str, run: Run) -> Iterator[str]:
     kernel = run.kernel
     facts = [

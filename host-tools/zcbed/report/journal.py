@@ -14,6 +14,16 @@ from zcbed.report.model import KernelInfo, MachineInfo, Result, Run
 from zcbed.schema import Record
 
 
+class Executed(Record):
+    """The kernel's code that ran for a test, as `plugin.mapper` packs it."""
+
+    guest: str
+    """The test's own boot arguments."""
+    own: str
+    inherited: str
+    """While its guest booted and its path was built."""
+
+
 class Entry(Record):
     """What the process that ran a test has to tell afterwards."""
 
@@ -27,6 +37,7 @@ class Entry(Record):
     notes: list[str] = pydantic.Field(default_factory=list)
     files: list[str] = pydantic.Field(default_factory=list)
     hits: LineHits = pydantic.Field(default_factory=dict)
+    executed: Executed | None = None
     stop: str | None = None
     """Why no further test can run."""
 

@@ -78,6 +78,9 @@ class KnownFaults:
             (file, fault) for file in files for fault in load_toml(file, FaultFile).fault
         ]
 
+    def __repr__(self) -> str:
+        return repr([fault for _, fault in self._faults])
+
     def excuse(self, version: Version, test_id: str, finding: Finding) -> str | None:
         """Return the name of the fault whose symptom this finding is."""
         # A crash or warning is excused only by a symptom that is about it.

@@ -1,19 +1,24 @@
 """A selection of tests, and running it on one kernel after another."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from zcbed.engine.dispatch import Job
-from zcbed.engine.local import carry_out, collect
+from zcbed.engine.local import carry_out_together, collected
 from zcbed.engine.plan import Plan
 from zcbed.errors import ZcbedError
-from zcbed.kernel.model import KernelRequest, Progress
+from zcbed.kernel.model import Kernel, KernelRequest, Progress
+from zcbed.kernel.resolve import resolve
+from zcbed.meter import meter
 from zcbed.report.comparison import Comparison, compare_runs
 from zcbed.report.journal import Entry
 from zcbed.report.model import Run
 
 _TESTS_IN_A_STEP = 250
+
+Watch = Callable[[Entry], object]
 
 
 @dataclass(frozen=True)
@@ -22,10 +27,16 @@ class Subject:
 
     request: KernelRequest
     directory: Path
+    kernel: Kernel | None = field(default=None, compare=False)
+    """With none, the request is resolved for each run."""
 
     @property
-    def again(self) -> "Subject":
-        return replace(self, directory=self.directory.with_name(f"{self.directory.name}-repeat"))
+    def built(self) -> Kernel:
+        assert self.kernel
+        return self.kernel
+
+    def beside(self, suffix: str) -> "Subject":
+        return replace(self, directory=self.directory.with_name(f"{self.directory.name}-{suffix}"))
 
 
 @dataclass(frozen=True)
@@ -35,36 +46,67 @@ class Suite:
     def only(self, ids: Iterable[str]) -> "Suite":
         return replace(self, plan=replace(self.plan, only=frozenset(ids)))
 
-    def check_selection(self) -> None:
-        """Refuse a typo now, rather than after a build."""
-        collect(self.plan)
+    def check_selection(self) -> list[str]:
+        """Refuse a typo now, rather than after a build. Return the files of the user's tests."""
+        plan = self.plan
+        typed = plan.keyword or plan.tests or plan.options.topologies or plan.options.known_faults
+        return collected(plan).users_files if typed else []
 
-    def run(self, subject: Subject, progress: Progress) -> Run:
-        def watch(job: Job, _: Entry) -> None:
-            if job.journal and (done := len(job.journal.results)) % _TESTS_IN_A_STEP == 0:
-                progress(f"{done} of {len(job.tests)} tests")
+    def run(self, subject: Subject, progress: Progress, watch: Watch = lambda _: None) -> Run:
+        with self._job(subject, progress, watch) as job:
+            return carry_out_together([job])[0]
 
-        options = replace(self.plan.options, kernel=subject.request, out=subject.directory)
-        return carry_out(replace(self.plan, options=options), progress, watch)[0]
+    def run_both(self, before: Subject, after: Subject, progress: Progress) -> list[Run]:
+        with self._job(before, progress) as one, self._job(after, progress) as other:
+            return carry_out_together([one, other])
+
+    def repeat(self, before: Subject, after: Subject, progress: Progress) -> Comparison:
+        """On both kernels: either one may have had a stroke of luck."""
+        return compare_runs(
+            *self.run_both(before.beside("repeat"), after.beside("repeat"), progress)
+        )
 
     def confirm(
-        self, first: Comparison, before: Subject, after: Subject, progress: Progress
+        self,
+        first: Comparison,
+        before: Subject,
+        after: Subject,
+        progress: Progress,
+        early: Comparison | None = None,
     ) -> Comparison:
-        """Repeat what regressed, on both kernels: either one may have had a stroke of luck."""
+        """Repeat what regressed. `early` is a repeat that has confirmed some of it already."""
 
-        def repeat(suite: Suite) -> Comparison:
-            runs = [suite.run(subject.again, progress) for subject in (before, after)]
-            for run, earlier in zip(runs, (first.before, first.after), strict=True):
+        def confirmed(suite: Suite) -> Comparison:
+            repeat = suite.repeat(before, after, progress)
+            for run, earlier in ((repeat.before, first.before), (repeat.after, first.after)):
                 if run.kernel.fingerprint != earlier.kernel.fingerprint:
                     raise ZcbedError(f"{run.kernel.spec} or a patch changed while it was tested")
-            return first.confirmed_by(compare_runs(*runs))
+            return first.confirmed_by(replace(repeat, changes=(*repeat.changes, *settled)))
 
-        suspects = [change.id for change in first.of_kind("regressed")]
-        if not suspects:
-            return first
-        progress(f"repeating what regressed ({len(suspects)}) on both kernels")
-        second = repeat(self.only(suspects))
+        settled = early.changes if early else ()
+        suspects = {change.id for change in first.of_kind("regressed")}
+        if not (unsettled := suspects - {change.id for change in settled}):
+            return first.confirmed_by(early) if early else first
+        progress(f"repeating what regressed ({len(unsettled)}) on both kernels")
+        second = confirmed(self.only(unsettled))
         if second.of_kind("regressed") or len(suspects) == len(first.changes):
             return second
         progress("repeating all tests, since the failure may need those before it")
-        return repeat(self)
+        return confirmed(self)
+
+    @contextlib.contextmanager
+    def _job(
+        self, subject: Subject, progress: Progress, watch: Watch = lambda _: None
+    ) -> Iterator[Job]:
+        def log(done: int, total: int, _: str) -> None:
+            if done % _TESTS_IN_A_STEP == 0:
+                progress(f"{done} of {total} tests")
+
+        def hear(job: Job, entry: Entry) -> None:
+            advance(*job.standing())
+            watch(entry)
+
+        options = replace(self.plan.options, kernel=subject.request, out=subject.directory)
+        plan = replace(self.plan, options=options).loaded()
+        with meter(subject.directory.name, log) as advance:
+            yield Job(plan, lambda: subject.kernel or resolve(subject.request, progress), hear)

@@ -67,6 +67,7 @@ def _audited(guest: Guest, stack: contextlib.ExitStack, check: Checks) -> Trial:
 
 def _outer_spec(spec: MachineSpec, address: Path) -> MachineSpec:
     devices = (
+        *spec.qemu_arguments,
         *export_read_only(Path("/"), _HOST_TAG),
         *("-chardev", f"socket,id=inner,path={str(address).replace(',', ',,')}"),
         *("-device", "virtio-serial-pci,id=nested,max_ports=2"),
