@@ -66,7 +66,7 @@ def lines_if_right(name: str, out: Path) -> int | None:
         print(f"NOT EXPORTED  {name}: {error}")
         return None
     script, subject = result.script, result.subject
-    machine, topologies = checked_machine("auto", ()), filter(None, [subject.topology])
+    machine, topologies = checked_machine(SuiteOptions()), filter(None, [subject.topology])
     with Lab(resolve(sound, print), machine, topologies) as lab:
         ending = Bench(lab, subject, out / name).start(script)()
     lines = len(program(script, subject).splitlines())

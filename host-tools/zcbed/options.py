@@ -44,6 +44,7 @@ def declare_machine_options(add: AddOption) -> None:
 def declare_boot_options(add: AddOption) -> None:
     declare_kernel_options(add)
     _repeatable(add, "--append", "ARGS", "add to the kernel's command line")
+    add("--fresh-boot", action="store_true", help="boot each guest, and restore no saved one")
     declare_accel_option(add)
 
 
@@ -127,6 +128,7 @@ class SuiteOptions:
     strict: bool = False
     races: RaceOptions | None = None
     """With any, every race runs, and not only the few of the default suite."""
+    fresh_boot: bool = False
 
     def __post_init__(self) -> None:
         if any(text.count('"') % 2 for text in self.append):
@@ -147,6 +149,7 @@ class SuiteOptions:
             given.get("slow", False),
             tuple(given.get("known_faults", ())),
             given.get("strict_faults", False),
+            fresh_boot=given.get("fresh_boot", False),
         )
 
     @property
@@ -158,4 +161,5 @@ class SuiteOptions:
         words = self.kernel.arguments()
         for text in self.append:
             words += [f"--append={text}"] if text.startswith("-") else ["--append", text]
+        words += ["--fresh-boot"] if self.fresh_boot else []
         return words if self.accel == "auto" else [*words, "--accel", self.accel]

@@ -56,6 +56,11 @@ def cached(section: str, key: str, fill: Callable[[Path], None]) -> Path:
                     partial.rename(entry)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
-    with contextlib.suppress(OSError):  # A cache that is only readable still serves.
-        os.utime(entry)  # The time of last use, for pruning.
+    mark_used(entry)
     return entry
+
+
+def mark_used(entry: Path) -> None:
+    """Pruning goes by the time of last use."""
+    with contextlib.suppress(OSError):  # A cache that is only readable still serves.
+        os.utime(entry)

@@ -266,15 +266,15 @@ static void serve(void)
 
 int main(void)
 {
-	uint64_t greeting[] = { 0, SCRATCH_SIZE, sysconf(_SC_PAGESIZE) };
+	uint64_t greeting[] = { getpid(), 0, SCRATCH_SIZE, sysconf(_SC_PAGESIZE) };
 	void *scratch = mmap(NULL, SCRATCH_SIZE, PROT_READ | PROT_WRITE,
 			     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
 	if (scratch == MAP_FAILED)
 		err(1, "mmap");
-	greeting[0] = (uintptr_t)scratch;
+	greeting[1] = (uintptr_t)scratch;
 	signal(SIGPIPE, SIG_IGN);
 	channel = open_host_port();
-	send_reply((struct reply){ .size = sizeof(greeting), .result = getpid() }, greeting, true);
+	send_reply((struct reply){ .size = sizeof(greeting) }, greeting, true);
 	serve();
 }

@@ -10,6 +10,7 @@ from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
 from zcbed.net.lab import Lab, checked_machine
 from zcbed.net.topology import load_topology
+from zcbed.options import SuiteOptions
 from zcbed.report.text import describe_failure
 
 SENDERS = Path(__file__).with_name("senders")
@@ -27,7 +28,7 @@ def build(directory, name, *flags, fixed=False, compiler="gcc"):
 @contextlib.contextmanager
 def auditing(kernel="debian:6.12", topology="virtio", arch=None):
     """Gives a function from a command to its Audit."""
-    loaded, spec = load_topology(topology), audit_machine(checked_machine("auto", ()))
+    loaded, spec = load_topology(topology), audit_machine(checked_machine(SuiteOptions()))
     with Lab(resolve(KernelRequest(kernel, arch=arch), print), spec, [loaded]) as lab:
         auditor = Auditor(lab, loaded)
         yield lambda *argv, **options: Audit(auditor, Program(tuple(map(str, argv)), **options))

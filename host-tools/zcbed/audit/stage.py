@@ -23,7 +23,7 @@ from zcbed.tools import search_path
 HOST = "/host"
 PORT = 7009
 _HOST_TAG, _WATCHER = "zcbed.host", "/run/zcbed-watcher"
-_MS_RDONLY, _MS_BIND, _MS_REC = 0x1, 0x1000, 0x4000
+_MS_BIND, _MS_REC = 0x1000, 0x4000
 _INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "TERM")
 _LISTENING = re.compile(r"(?m)^ *\d+: (\S+) 0+:0000 0[A7] ")
 _OUTPUT_SHOWN = 2000
@@ -40,11 +40,7 @@ def mount_host(path: NetworkPath, *, cached: bool = True) -> None:
     guest = path.guest
     watcher = guest_program(guest.kernel.architecture, "watcher").resolve()
     agent = path.sender.enter()
-    if cached:
-        guest.mount_host(_HOST_TAG, HOST)
-    else:
-        options = "trans=virtio,version=9p2000.L,access=any,msize=524288"
-        agent.post("mount", _HOST_TAG, HOST, "9p", _MS_RDONLY, options)
+    guest.mount_host(_HOST_TAG, HOST, cached=cached)
     agent.post("symlinkat", os.fsencode(f"{HOST}{watcher}\0"), AT_FDCWD, _WATCHER)
     for directory in ("/run/tmp", "/run/guest"):
         agent.submit("mkdirat", AT_FDCWD, directory, 0o1777)

@@ -62,7 +62,7 @@ def execute(args: argparse.Namespace) -> int:
         kernel = resolve(options.kernel, progress)
         program.check_runs_on(kernel.architecture)
         journal = Journal(options, kernel, KnownFaults(()))
-        spec = audit_machine(checked_machine(options.accel, options.append))
+        spec = audit_machine(checked_machine(options))
         with Lab(kernel, spec, [topology], options.out) as lab:
             lab.check_bootable()
             journal.open(qemu_version(kernel))

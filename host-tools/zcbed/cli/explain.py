@@ -47,7 +47,7 @@ def execute(args: argparse.Namespace) -> int:
     kernel = resolve(options.kernel, progress)
     explanation = Explanation(kernel=kernel.release, patches=kernel.patches)
     print(f"Linux {kernel.release}", *(f"with {name}" for name in kernel.patches), "", sep="\n")
-    with Lab(kernel, checked_machine(options.accel, options.append), topologies) as lab:
+    with Lab(kernel, checked_machine(options), topologies) as lab:
         for survey in take_surveys(lab, topologies, wanted):
             explanation.surveys.append(survey)
             print(describe_survey(survey, stacks=args.stacks), end="\n\n", flush=True)

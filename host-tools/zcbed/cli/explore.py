@@ -56,7 +56,7 @@ def execute(args: argparse.Namespace) -> int:
     cells = [Cell(*axes) for axes in itertools.product(topologies, PROTOCOLS, FAMILIES)]
     rng.shuffle(cells)
     walks = steps = 0
-    with Lab(kernel, checked_machine(options.accel, options.append), topologies) as lab:
+    with Lab(kernel, checked_machine(options), topologies) as lab:
         lab.guest()
         deadline = time.monotonic() + 60 * args.minutes
         while not walks or time.monotonic() < deadline:

@@ -46,7 +46,7 @@ def execute(args: argparse.Namespace) -> int:
     make_directory(out := args.out.expanduser())
     try:
         with (
-            Lab(kernel, checked_machine(options.accel, options.append), [topology]) as lab,
+            Lab(kernel, checked_machine(options), [topology]) as lab,
             lab.watching_health(),
         ):
             report = perform(scenario, lab.path(topology), args.family, out)

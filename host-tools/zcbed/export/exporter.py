@@ -46,7 +46,7 @@ def export(plan: Plan, sound: KernelRequest | None, progress: Progress) -> Expor
         subject = _subject(result, recording, kernel)
 
         def bench(name: str, its_kernel: Kernel) -> Bench:
-            machine = checked_machine(options.accel, options.append)
+            machine = checked_machine(options)
             lab = stack.enter_context(Lab(its_kernel, machine, filter(None, [topology])))
             return Bench(lab, subject, Path(scratch, name))
 

@@ -20,8 +20,9 @@ from zcbed.guest.channel import GuestLost
 from zcbed.guest.guest import KernelBug
 from zcbed.machine.fabric import Fabric, Nic
 from zcbed.machine.features import FEATURE_MODULES
+from zcbed.machine.root import MODULES
 from zcbed.machine.splats import find_splat, find_splats, last_lines, signature
-from zcbed.machine.virtme import ROOT_TAG, export_read_only
+from zcbed.machine.virtme import MOUNT_OPTIONS, ROOT_TAG, export_read_only
 from zcbed.net import nic as nics
 from zcbed.net.lab import Lab
 from zcbed.tools import run_tool
@@ -31,11 +32,8 @@ _HASTE = "-DPATIENCE_MS=500"
 _SECONDS, _SECONDS_IN_HASTE = 120, 10
 _TAG, _LAST_WORD = "zcbed.export", "run.sh exited with"
 # BusyBox's shell would take its own `ip` and `tc`.
-_REAL_SHELL = (
-    "mkdir /run/bin && ln -s /mnt/usr/bin/* /run/bin && ln -sf bash /run/bin/sh"
-    " && mount --bind /run/bin /usr/bin"
-)
-_MOUNT = "mount -t 9p -o ro,trans=virtio,version=9p2000.L,access=any,msize=524288,cache=loose"
+_REAL_SHELL = "ln -sf bash /bin/sh"
+_MOUNT = f"mount -t 9p -o ro,{MOUNT_OPTIONS},cache=loose"
 
 
 @dataclass(frozen=True)
@@ -148,7 +146,7 @@ class Bench:
     def _proof(self, fabric: Fabric, script: Script) -> str:
         lines = [
             "exec > /dev/console 2>&1",
-            f"{_MOUNT} {ROOT_TAG} /mnt && mount --bind /mnt/usr /usr",
+            f"{_MOUNT} {ROOT_TAG} /mnt && mount --bind /mnt/{MODULES} /{MODULES}",
             _REAL_SHELL,
         ]
         names = []

@@ -1,4 +1,4 @@
-"""Start a guest, with KVM only where KVM is seen to work."""
+"""Boot or restore a guest, with KVM only where KVM is seen to work."""
 
 import contextlib
 import os
@@ -20,9 +20,10 @@ from zcbed.kernel.model import Kernel
 from zcbed.machine.fabric import Fabric, NicModel, make_fabric
 from zcbed.machine.hold_plugin import HOLD_ARGUMENT, HoldPlugin
 from zcbed.machine.qemu import Qemu
-from zcbed.machine.root import CPU_FEATURES, staged_root
+from zcbed.machine.root import AGENT, CPU_FEATURES, staged_root
+from zcbed.machine.snapshot import Snapshot
 from zcbed.machine.splats import find_splat, last_lines
-from zcbed.machine.virtme import corrupts_flags, instead_of_agent, qemu_command, qemu_version
+from zcbed.machine.virtme import corrupts_flags, qemu_command, qemu_version
 from zcbed.resources import cache_dir
 
 _BOOT_ARGUMENTS = (
@@ -50,6 +51,8 @@ class MachineSpec:
     cpus: int = 1
     memory_mib: int = 512
     qemu_arguments: tuple[str, ...] = ()
+    restorable: bool = False
+    """Whether a saved guest may stand in for a boot."""
 
 
 class BootFailure(KernelBug):
@@ -77,10 +80,16 @@ class Boot:
             doubtful = kvm_obstacle(kernel.arch) or _kvm_verdict(kernel).exists()
             self.accel = "tcg" if doubtful else "kvm"
         self._boot_seconds = 4 * patience.hang_seconds
-        self._start()
+        self._start(restore=spec.restorable)
 
     def finish(self) -> Guest:
         try:
+            if self._restoring:
+                if guest := self._await_restored():
+                    return guest
+                self.abandon()
+                self._snapshot.discard()
+                self._start()
             if self._spec.accel == "kvm" and self._kvm_stops(self._boot_seconds):
                 raise ZcbedError("KVM does not run a guest on this host; use --accel tcg")
             if self._spec.accel == "auto" and self.accel == "kvm" and (mark := self._kvm_failure()):
@@ -99,18 +108,27 @@ class Boot:
         self._qemu.close()
         self._fabric.close()
 
-    def _start(self, *, keep_log: bool = False) -> None:
+    def _start(self, *, restore: bool = False, keep_log: bool = False) -> None:
         spec = replace(self._spec, accel=self.accel)
-        command = boot_command(self._kernel, spec)
+        command = [*boot_command(self._kernel, spec), *_hardware(self._kernel, spec)]
+        if self._console_log and not keep_log:
+            self._console_log.write_bytes(b"")
         self._fabric = make_fabric(spec.nics)
-        command += [*_hardware(self._kernel, spec), *self._fabric.qemu_arguments()]
-        command += spec.qemu_arguments
+        # The command names the kernel, the root and QEMU by content or date. The guest has
+        # measured its clock against this host's.
+        self._snapshot = Snapshot(*command, repr(spec), repr(self._fabric.nics), _host_boot())
+        printed = self._snapshot.console() if restore else None
+        self._restoring = printed is not None
+        command += [*self._fabric.qemu_arguments(), *spec.qemu_arguments]
+        command += self._snapshot.qemu_arguments() if self._restoring else ()
         descriptors = list(self._fabric.qemu_descriptors)
         if self._hold_plugin:
             command += self._hold_plugin.qemu_arguments()
             descriptors.append(self._hold_plugin.descriptor)
         try:
-            self._qemu = Qemu(command, descriptors, self._console_log, keep_log=keep_log)
+            self._qemu = Qemu(
+                command, descriptors, self._console_log, printed_before=printed or b""
+            )
         except BaseException:
             self._fabric.close()
             raise
@@ -144,12 +162,26 @@ class Boot:
                     return True
         return False
 
+    def _await_restored(self) -> Guest | None:
+        """Whatever goes wrong here is for a real boot to show again."""
+        with contextlib.suppress(GuestLost, GuestError):
+            if greeting := self._snapshot.greeting():
+                return self._guest(greeting)
+        return None
+
+    def _guest(self, greeting: bytes) -> Guest:
+        parts = (self._kernel, self._qemu, self._fabric, self._channel, self._patience)
+        guest = Guest(*parts, greeting)
+        guest.hold_plugin = self._hold_plugin
+        return guest
+
     def _await_agent(self) -> Guest:
         try:
-            if self._channel.arrived(0, self._deadline - time.monotonic()):
-                guest = Guest(self._kernel, self._qemu, self._fabric, self._channel, self._patience)
-                guest.hold_plugin = self._hold_plugin
-                return guest
+            if greeting := self._channel.greeting(self._deadline - time.monotonic()):
+                # A complaint may have come by chance, and must not return with every run.
+                if self._spec.restorable and not find_splat(self._qemu.console):
+                    self._snapshot.save(self._qemu, greeting)
+                return self._guest(greeting)
             what = f"the guest did not boot in {self._boot_seconds:.0f} s"
         except GuestLost as loss:
             what = str(loss) if "hangs" in str(loss) else "QEMU exited before the guest was up"
@@ -176,7 +208,7 @@ def run_without_agent(
 ) -> str:
     """Boot to a shell command, and return the console once that has printed its last word."""
     with contextlib.closing(make_fabric(spec.nics)) as fabric:
-        command = instead_of_agent(boot_command(kernel, spec), script(fabric))
+        command = boot_command(kernel, spec, script(fabric))
         command += [*_hardware(kernel, spec), *fabric.qemu_arguments(), *spec.qemu_arguments]
         with contextlib.closing(Qemu(command, fabric.qemu_descriptors, None)) as qemu:
             deadline = time.monotonic() + seconds
@@ -187,7 +219,7 @@ def run_without_agent(
             return qemu.console
 
 
-def boot_command(kernel: Kernel, spec: MachineSpec) -> list[str]:
+def boot_command(kernel: Kernel, spec: MachineSpec, script: str = AGENT) -> list[str]:
     # A kernel that cannot read the MP table would be left with one CPU.
     reads_table = "X86_MPPARSE" in kernel.config if kernel.config else _cpus(spec) == 1
     ours = _PC_ARGUMENTS if kernel.architecture is X86_64 and reads_table else ()
@@ -196,7 +228,7 @@ def boot_command(kernel: Kernel, spec: MachineSpec) -> list[str]:
         # Unlike a CPU without it, this leaves x86-64-v2 to user space. Only the last one counts.
         cleared = re.findall(r"(?<!\S)clearcpuid=(\S+)", " ".join(arguments))[-1:]
         arguments.append("clearcpuid=" + ",".join([_X86_FEATURE_CX16, *cleared]))
-    return qemu_command(kernel, staged_root(kernel), arguments)
+    return qemu_command(kernel, staged_root(kernel), arguments, script)
 
 
 def kvm_obstacle(arch: str) -> str | None:
@@ -210,8 +242,11 @@ def kvm_obstacle(arch: str) -> str | None:
 
 def _kvm_verdict(kernel: Kernel | None = None) -> Path:
     """A file that exists if KVM has failed where emulation worked, since the host booted."""
-    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return cache_dir("hosts") / f"{boot_id}{f'-{kernel.fingerprint}' if kernel else ''}.no-kvm"
+    return cache_dir("hosts") / f"{_host_boot()}{f'-{kernel.fingerprint}' if kernel else ''}.no-kvm"
+
+
+def _host_boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def _cpus(spec: MachineSpec) -> int:

@@ -61,6 +61,10 @@ class Channel:
             raise self.lost
         return self._replies.pop(tag)
 
+    def greeting(self, seconds: float) -> bytes | None:
+        """The agent's first words, if it comes up in time."""
+        return self._replies.pop(0).data if self.arrived(0, seconds) else None
+
     def _exchange(self, seconds: float) -> bool:
         try:
             if self._outgoing:

@@ -22,8 +22,9 @@ from zcbed.machine.features import FEATURE_MODULES
 from zcbed.machine.hold_plugin import HoldPlugin
 from zcbed.machine.modules import missing_module
 from zcbed.machine.qemu import Qemu
+from zcbed.machine.root import MODULES
 from zcbed.machine.splats import COMPLAINT, find_splat, last_lines
-from zcbed.machine.virtme import ROOT_TAG
+from zcbed.machine.virtme import MOUNT_OPTIONS, ROOT_TAG
 
 LOCKED_MEMORY_LIMIT = 128 << 20
 _CAP_IPC_LOCK = 14
@@ -42,14 +43,19 @@ class KernelBug(KernelFailure):
 
 class Guest:
     def __init__(
-        self, kernel: Kernel, qemu: Qemu, fabric: Fabric, channel: Channel, patience: Patience
+        self,
+        kernel: Kernel,
+        qemu: Qemu,
+        fabric: Fabric,
+        channel: Channel,
+        patience: Patience,
+        greeting: bytes,
     ) -> None:
         self.kernel = kernel
         self.qemu = qemu
         self.fabric = fabric
         self.patience = patience
-        pid, greeting = channel.reply(0, 0, "the agent's greeting")
-        scratch, scratch_size, page_size = struct.unpack("3Q", greeting)
+        pid, scratch, scratch_size, page_size = struct.unpack("4Q", greeting)
         self.page_size: int = page_size
         self.agent = Process(channel, patience, pid, range(scratch, scratch + scratch_size))
         self.initial_namespace = Namespace(self.agent)
@@ -141,8 +147,8 @@ class Guest:
             raise MissingFeature(f"/proc/slabinfo does not list {', '.join(sorted(merged))}")
         return counts
 
-    def mount_host(self, tag: str, directory: str) -> None:
-        options = "trans=virtio,version=9p2000.L,access=any,msize=524288,cache=loose"
+    def mount_host(self, tag: str, directory: str, *, cached: bool = True) -> None:
+        options = f"{MOUNT_OPTIONS},cache=loose" if cached else MOUNT_OPTIONS
         self.agent.post("mount", tag, directory, "9p", _MS_RDONLY, options)
 
     def pages_accounted_for(self) -> int:
@@ -204,10 +210,8 @@ class Guest:
 
     def _prepare(self) -> None:
         agent = self.agent
-        # virtme-ng mounts the root uncached, which makes each start of `ip` five times slower.
         self.mount_host(ROOT_TAG, "/mnt")
-        agent.post("mount", "/mnt/usr", "/usr", None, _MS_BIND, None)
-        agent.post("mount", "tmpfs", "/tmp", "tmpfs", 0, None)
+        agent.post("mount", f"/mnt/{MODULES}", f"/{MODULES}", None, _MS_BIND, None)
         agent.post("mkdirat", AT_FDCWD, "/run/netns", 0o755)
 
         # The default since 6.8. Before, 20 KiB left room for only two dozen sends in flight.

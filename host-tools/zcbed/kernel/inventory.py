@@ -75,8 +75,14 @@ class Entry:
         return True
 
 
-def entries() -> Iterator[Entry]:
-    for path in sorted(cache_dir("").glob("*/*")):
+def keep_newest(section: str, count: int) -> None:
+    """For entries that are large, and quick to make again."""
+    for entry in sorted(entries(section), key=lambda entry: -entry.last_used)[count:]:
+        entry.remove()
+
+
+def entries(section: str = "*") -> Iterator[Entry]:
+    for path in sorted(cache_dir("").glob(f"{section}/*")):
         with contextlib.suppress(FileNotFoundError):  # It may have been renamed since the listing.
             if path.is_dir() and not path.is_symlink():
                 yield Entry(path, path.stat().st_mtime)

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +22,7 @@ from zcbed.tools import dying_with_parent
 
 _MONITOR_DEADLINE = 30.0
 _CONSOLE_LIMIT = 16 << 20
+_MIGRATION_ENDS = ("completed", "failed", "cancelled")
 
 
 def _tied_to_this_thread() -> list[str]:
@@ -38,9 +41,10 @@ class Qemu:
         descriptors: Sequence[int],
         console_log: Path | None,
         *,
-        keep_log: bool = False,
+        printed_before: bytes = b"",
     ) -> None:
-        log = console_log.open("ab" if keep_log else "wb", buffering=0) if console_log else None
+        """`printed_before` is the console of the boot, if this QEMU restores a guest."""
+        log = console_log.open("ab", buffering=0) if console_log else None
         self.agent_port, agent_end = socket.socketpair()
         self._monitor_port, monitor_end = socket.socketpair()
         self._monitor: QEMUMonitorProtocol | None = None
@@ -62,6 +66,7 @@ class Qemu:
                 pass_fds=[*descriptors, agent_end.fileno(), monitor_end.fileno()],
                 start_new_session=True,
             )
+        self._record(printed_before, log)
         self._reader = threading.Thread(target=self._read_console, args=[log], daemon=True)
         self._reader.start()
 
@@ -72,17 +77,31 @@ class Qemu:
 
     def command(self, name: str, /, **arguments: Any) -> Any:
         """Run a QMP command."""
-        try:
-            if self._monitor is None:
-                self._monitor = QEMUMonitorProtocol(self._monitor_port)
-                self._monitor.settimeout(_MONITOR_DEADLINE)
-                self._monitor.connect()
-            reply = self._monitor.cmd_obj({"execute": name, "arguments": arguments})
-        except (QMPError, EOFError, OSError) as error:
-            raise ZcbedError(f"QEMU did not answer {name}: {error}") from error
+        with self._monitored(name) as monitor:
+            reply = monitor.cmd_obj({"execute": name, "arguments": arguments})
         if "error" in reply:
             raise ZcbedError(f"QEMU refused {name}: {reply['error']['desc']}")
         return reply["return"]
+
+    def save(self, file: IO[bytes]) -> None:
+        """Write the guest's state, and let it go on."""
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs, self._monitored("getfd") as monitor:
+                monitor.send_fd_scm(theirs.fileno())
+                self.command("getfd", fdname="state")
+            self.command("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+            self.command("migrate", uri="fd:state")
+            ours.settimeout(_MONITOR_DEADLINE)
+            try:
+                shutil.copyfileobj(ours.makefile("rb", buffering=0), file)
+            finally:
+                ours.close()  # Ends a migration whose file is full.
+                while (status := self.command("query-migrate")["status"]) not in _MIGRATION_ENDS:
+                    time.sleep(0.01)
+                self.command("cont")
+        if status != "completed":
+            raise ZcbedError("QEMU did not save the guest")
 
     def wait_for_exit(self, seconds: float) -> bool:
         """Let a dying guest finish its last words, and say whether it has."""
@@ -113,16 +132,30 @@ class Qemu:
         self.agent_port.close()
         self._monitor_port.close()
 
+    @contextlib.contextmanager
+    def _monitored(self, what: str) -> Iterator[QEMUMonitorProtocol]:
+        try:
+            if self._monitor is None:
+                self._monitor = QEMUMonitorProtocol(self._monitor_port)
+                self._monitor.settimeout(_MONITOR_DEADLINE)
+                self._monitor.connect()
+            yield self._monitor
+        except (QMPError, EOFError, OSError) as error:
+            raise ZcbedError(f"QEMU did not answer {what}: {error}") from error
+
+    def _record(self, text: bytes, log: IO[bytes] | None) -> None:
+        if len(self._console) < _CONSOLE_LIMIT:
+            self._console += text
+            try:
+                if log and not self.log_error and log.write(text) < len(text):
+                    log.write(b"\n")  # After a short write, this one tells the cause.
+            except OSError as error:
+                self.log_error = f"cannot write the console's log: {error.strerror}"
+
     def _read_console(self, log: IO[bytes] | None) -> None:
         assert self._process.stdout
         with self._process.stdout as output:
             for line in output:
-                if len(self._console) < _CONSOLE_LIMIT:
-                    self._console += line
-                    try:
-                        if log and not self.log_error and log.write(line) < len(line):
-                            log.write(b"\n")  # After a short write, this one tells the cause.
-                    except OSError as error:
-                        self.log_error = f"cannot write the console's log: {error.strerror}"
+                self._record(line, log)
         if log:
             log.close()

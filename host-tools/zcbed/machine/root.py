@@ -1,6 +1,7 @@
 """The guest's root: busybox, the agent, a few networking tools, and the kernel's modules."""
 
 import shutil
+import tarfile
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
@@ -14,6 +15,8 @@ from zcbed.resources import cached, data_path, digest
 from zcbed.tools import install_command, missing_packages, run_tool
 
 AGENT = "/usr/bin/zcbed-agent"
+INIT = "/boot/leave-9p.sh"
+MODULES = "usr/lib/modules"
 UNPACKED_IMAGE = "boot/vmlinux"
 CPU_FEATURES = "boot/cpu-features"
 
@@ -30,8 +33,18 @@ _LINKS = {
     "lib64": "usr/lib64",
     "var/run": "../run",
 }
+_MOUNTS = {
+    "/dev/pts": "devpts",
+    "/dev/shm": "tmpfs",
+    "/run": "tmpfs",
+    "/tmp": "tmpfs",
+    "/sys/fs/cgroup": "cgroup2",
+    "/sys/kernel/config": "configfs",
+    "/sys/kernel/debug": "debugfs",
+    "/sys/kernel/tracing": "tracefs",
+}
 _FILES = {
-    "etc/fstab": "",
+    "etc/fstab": "".join(f"{kind} {place} {kind}\n" for place, kind in _MOUNTS.items()),
     "etc/passwd": "root:x:0:0::/root:/bin/sh\ntcpdump:x:1:1::/:/bin/false\n",
     "etc/group": "root:x:0:\ntty:x:5:\n",
 }
@@ -43,12 +56,14 @@ def staged_root(kernel: Kernel) -> Path:
     programs = guest_programs(kernel.architecture)
     stamps = [f"{program} {program.stat().st_mtime_ns}" for program in programs]
     recipe = [Path(__file__).with_stem(name).read_bytes() for name in _RECIPE]
+    recipe += (script.read_bytes() for script in sorted(data_path("vm/init").iterdir()))
 
     def fill(root: Path) -> None:
         _stage_skeleton(root)
         shutil.copy(agent, root / AGENT.lstrip("/"))
         stage_programs(kernel.architecture, root)
         (root / CPU_FEATURES).write_text(needed_cpu_features(root))
+        _pack_for_memory(root)
         stage_modules(kernel, root)
         image = read_image(kernel.image)
         (root / f"boot/vmlinuz-{kernel.release}").write_bytes(image.bootable)
@@ -56,6 +71,23 @@ def staged_root(kernel: Kernel) -> Path:
             (root / UNPACKED_IMAGE).write_bytes(image.unpacked())
 
     return cached("roots", digest(kernel.fingerprint, str(agent), *stamps, *recipe), fill)
+
+
+def _pack_for_memory(root: Path) -> None:
+    """All but the modules, which may be large, and which a guest mounts once it is up."""
+    shutil.copy(data_path("vm/init/leave-9p.sh"), root / INIT.lstrip("/"))
+    (root / MODULES).mkdir()
+    with tarfile.open(root / "boot/root.tar", "w") as archive:
+        archive.add(data_path("vm/init/start.sh"), "init", filter=_owned_by_root)
+        for path in sorted(set(root.iterdir()) - {root / "boot"}):
+            archive.add(path, path.name, filter=_owned_by_root)
+
+
+def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    member.mode |= 0o055 if member.mode & 0o100 else 0o044  # Whatever the user's umask.
+    return member
 
 
 def _boots_unpacked(kernel: Kernel) -> bool:

@@ -4,7 +4,6 @@ zcbed then starts that command itself. virtme-run would fork QEMU and leave it r
 killed, and its exit status says nothing about the guest.
 """
 
-import base64
 import functools
 import itertools
 import json
@@ -19,20 +18,14 @@ import virtme
 
 from zcbed.errors import ZcbedError
 from zcbed.kernel.model import Kernel
-from zcbed.machine.root import AGENT, UNPACKED_IMAGE
+from zcbed.machine.root import INIT, UNPACKED_IMAGE
 from zcbed.resources import cached, digest
 from zcbed.tools import find_tool, run_tool
 
 ROOT_TAG = "zcbed.root"
+MOUNT_OPTIONS = "trans=virtio,version=9p2000.L,access=any,msize=524288"
 _VIRTME_RUN = "import sys; from virtme.commands.run import main; sys.exit(main())"
 _COMMAND_LINE_LIMIT = 2047
-
-# virtme-ng's own init is built for the host, and its other one needs bash and coreutils.
-_FOREIGN_INIT = (
-    "mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t debugfs none /sys/kernel/debug; "
-    "mount -t tracefs none /sys/kernel/tracing; mkdir /dev/pts; mount -t devpts none /dev/pts; "
-    f"modprobe virtio_console; ifconfig lo up; export PATH=/usr/bin; {AGENT}"
-)
 
 _OLDEST_QEMU = 6
 
@@ -42,7 +35,7 @@ _KNOWN_OPTION = re.compile(
     r"""
       -(machine|M|cpu|kernel|initrd|append)\ .* | -(parallel|net|vga|display)\ none | -no-reboot
     | -serial\ chardev:console | -chardev\ file,id=console,.* | -device\ i6300esb,.*
-    | -device\ virtio-9p-pci,fsdev=\w+,mount_tag=(/dev/root|virtme\.guesttools)
+    | -device\ virtio-9p-pci,fsdev=\w+,mount_tag=/dev/root
     """,
     re.VERBOSE,
 )
@@ -76,8 +69,10 @@ def corrupts_flags(arch: str, qemu: str) -> bool:
     return arch == "x86_64" and bool(re.search(r"emulator version [0-7]\.", qemu))
 
 
-def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> list[str]:
-    """Return a command that boots to the agent, with the console on its standard error."""
+def qemu_command(
+    kernel: Kernel, root: Path, boot_arguments: Sequence[str], script: str
+) -> list[str]:
+    """Boot to a shell command without quotes, with the console on QEMU's standard error."""
     qemu = find_tool(qemu_name(kernel))
     usable_version(qemu)
     installed = Path(virtme.__file__)
@@ -89,19 +84,8 @@ def qemu_command(kernel: Kernel, root: Path, boot_arguments: Sequence[str]) -> l
     if (root / UNPACKED_IMAGE).exists():
         command[image] = str(root / UNPACKED_IMAGE)
     command[initramfs] = str(entry / "initramfs")
-    command[line] = _command_line(command[line], boot_arguments)
+    command[line] = _command_line(command[line], boot_arguments, script)
     return [*command, *export_read_only(root, ROOT_TAG)]
-
-
-def instead_of_agent(command: Sequence[str], script: str) -> list[str]:
-    """The same boot, to a shell command without quotes."""
-
-    def encoded(text: str) -> str:
-        return base64.b64encode(text.encode()).decode()
-
-    line = command.index("-append") + 1
-    words = command[line].replace(encoded(f"exec {AGENT}"), encoded(script)).replace(AGENT, script)
-    return [*command[:line], words, *command[line + 1 :]]
 
 
 def export_read_only(directory: Path, tag: str) -> list[str]:
@@ -110,12 +94,13 @@ def export_read_only(directory: Path, tag: str) -> list[str]:
     return ["-virtfs", f"local,path={path},mount_tag={tag},{access}"]
 
 
-def _command_line(virtmes: str, boot_arguments: Sequence[str]) -> str:
-    for_kernel, _, for_init = virtmes.partition(" -- ")
-    words = " ".join([for_kernel, *boot_arguments]).split()
+def _command_line(virtmes: str, boot_arguments: Sequence[str], script: str) -> str:
+    # Its own init would keep running from 9p, and is built only for the host's architecture.
+    kept = re.sub(r"(?<!\S)(init=|virtme[._])\S*", "", virtmes.partition(" -- ")[0])
+    words = " ".join([kept, "init=/bin/sh", *boot_arguments]).split()
     # The kernel hands words that it does not know to init, unless an init= comes after them.
     init = [word for word in words if word.startswith("init=")][-1]
-    line = " ".join([*words, init, "--", for_init])
+    line = " ".join([*words, init, "--", INIT, f'"{script}"'])
     if len(os.fsencode(line)) > _COMMAND_LINE_LIMIT:
         raise ZcbedError(f"the kernel command line would exceed {_COMMAND_LINE_LIMIT} bytes")
     return line
@@ -130,11 +115,10 @@ def _ask_virtme(kernel: Kernel, root: Path, directory: Path) -> None:
             *("--root", root, "--busybox", root / "usr/bin/busybox", "--force-9p"),
             *("--force-initramfs", "--save-initramfs", directory / "initramfs"),
             *("--qemu-bin", find_tool(qemu_name(kernel)), "--disable-kvm", "--disable-microvm"),
-            *("--show-boot-console", "--script-sh", f"exec {AGENT}"),
+            *("--show-boot-console", "--script-sh", "true"),
         ]
     )
     if kernel.architecture.cross_prefix:
-        output = re.sub(r"exec \S+/virtme-init\b", _FOREIGN_INIT, output)
         output = output.replace("virtio-9p-device", "virtio-9p-pci")
     (directory / "options.json").write_text(json.dumps(known_options(shlex.split(output)[1:])))
 

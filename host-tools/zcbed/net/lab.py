@@ -18,6 +18,7 @@ from zcbed.net.nic import lack_of_nic, prepare_nics
 from zcbed.net.path import NetworkPath
 from zcbed.net.topology import Topology
 from zcbed.net.wire import Wire, load_scapy
+from zcbed.options import SuiteOptions
 
 # Sanitizers and lock checking slow an emulated kernel down several times.
 _SLOW_OPTIONS = ("KASAN", "KCSAN", "PROVE_LOCKING")
@@ -27,9 +28,10 @@ SLAB_CHECKS = "slub_debug=FP,skbuff_*,uid_cache,io_kiocb,vhost*"
 GUEST_TROUBLE = (KernelFailure, GuestError, ZcbedError)
 
 
-def checked_machine(accel: str, append: Sequence[str]) -> MachineSpec:
+def checked_machine(options: SuiteOptions) -> MachineSpec:
     """For whatever judges a kernel, rather than measures it."""
-    return MachineSpec(accel, (SLAB_CHECKS, *append))
+    arguments = (SLAB_CHECKS, *options.append)
+    return MachineSpec(options.accel, arguments, restorable=not options.fresh_boot)
 
 
 class Lab:

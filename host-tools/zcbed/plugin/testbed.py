@@ -89,7 +89,7 @@ class Testbed:
             options = self.options
             self.started_lab = Lab(
                 self.kernel,
-                checked_machine(options.accel, options.append),
+                checked_machine(options),
                 self.needed_topologies,
                 options.out,
                 "-".join(filter(None, ("console", self.worker))),

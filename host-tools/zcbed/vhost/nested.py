@@ -4,7 +4,6 @@ The inner guest has an agent like any other. Its port leads through the outer gu
 """
 
 import contextlib
-import dataclasses
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -73,8 +72,8 @@ def _outer_spec(spec: MachineSpec, address: Path) -> MachineSpec:
         *("-device", f"virtserialport,bus=nested.0,chardev=inner,name={_PORT_NAME}"),
     )
     # An emulated CPU has AMD's virtualization on every host, whether or not its KVM nests.
-    return dataclasses.replace(
-        spec, accel="tcg", nics=(), memory_mib=1024 + _INNER_MIB, qemu_arguments=devices
+    return MachineSpec(
+        "tcg", spec.boot_arguments, memory_mib=1024 + _INNER_MIB, qemu_arguments=devices
     )
 
 
@@ -96,12 +95,12 @@ def _boot_inner(outer: Guest, network: Network, channel: Channel) -> Guest:
         *("-device", "virtio-net-pci,netdev=net,event_idx=off,romfile="),
     )
     patience = Patience(_SLOWDOWN * outer.patience.factor)
-    if not channel.arrived(0, 4 * patience.hang_seconds):
+    if not (greeting := channel.greeting(4 * patience.hang_seconds)):
         qemu.refresh()
         console = last_lines(qemu.stderr.decode(errors="replace"))
         raise ZcbedError(f"the nested guest did not boot; its QEMU's output ends with:\n{console}")
     # It has no QEMU of its own on the host, and ends with the outer guest.
-    return Guest(outer.kernel, outer.qemu, outer.fabric, channel, patience)
+    return Guest(outer.kernel, outer.qemu, outer.fabric, channel, patience, greeting)
 
 
 def _connect(inner: Guest, network: Network) -> None:
