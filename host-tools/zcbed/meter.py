@@ -29,7 +29,7 @@ def meter(title: str, otherwise: Advance = lambda *_: None) -> Iterator[Advance]
     def advance(done: int, total: int, remark: str) -> None:
         nonlocal task
         if task is None:
-            task = display.add_task(title, total=total, remark=remark)
+            task = display.add_task(title, completed=done, total=total, remark=remark)
             display.start()
         display.update(task, completed=done, total=total, remark=remark)
 

@@ -1,6 +1,7 @@
 """On a tiny tree, with the real git, make and gcc."""
 
 import os
+import re
 
 import pytest
 from fake_kernels import commit, diff, git, snapshot, write
@@ -49,6 +50,20 @@ def test_check(zcbed, tree, tmp_path, symbol, status, verdict):
     assert (found, text) == (status, (out / "verdict.txt").read_text())
     assert f"Verdict:  {verdict}" in text
     assert load_run(out / "patched").verdict().exit_status == (symbol != "harmless")
+
+
+def test_quick_stops_at_a_regression_and_a_second_check_remembers_the_base(zcbed, tree, tmp_path):
+    words = ("check", "--kernel", tree, "--patch", patch_adding(tmp_path, "breaks_test_a"))
+    status, text, said = zcbed(*words)
+    assert (status, "remembered" in text) == (1, False)
+    assert "a regression is confirmed, and the tests go on:\n\n  test_a\n" in said
+    status, text, _ = zcbed(*words, "--quick", "--out", "out")
+    assert (status, "remembered" in text) == (1, True)
+    assert "Quick: any test may reach the patch" in text
+    assert [test.id for test in load_run(tmp_path / "out/patched").tests] == ["test_a"]
+    assert load_run(tmp_path / "out/base-first-repeat").counts() == {"pass": 1}
+    assert re.search(r"bases/.* results of 6.12.3-test for all tests", zcbed("cache")[1])
+    assert "removed bases/" in zcbed("cache", "prune", "--all")[1]
 
 
 def test_check_reads_a_patch_from_a_pipe(zcbed, tree):

@@ -12,9 +12,18 @@ import planted
 import pytest
 from fake_kernels import git, write
 
+from zcbed.engine.local import carry_out
+from zcbed.engine.plan import Plan
+from zcbed.kernel.inventory import entries
+from zcbed.kernel.model import KernelRequest
+from zcbed.kernel.resolve import resolve
 from zcbed.kernel.source import debian_tree
+from zcbed.kernel.vmlinux import Vmlinux
+from zcbed.options import SuiteOptions
+from zcbed.plugin.mapper import Mapper
 from zcbed.report.runset import load_run
 from zcbed.resources import cached
+from zcbed.verdict.code_map import CodeMap
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +82,49 @@ def test_check_clears_a_comment(zcbed, tmp_path, form):
     status, text = zcbed("check", *SOURCE, "--patch", "comment.patch", *TESTS)
     assert status == 0
     assert "Verdict:  no regression\n" in text
+
+
+def test_quick_runs_what_reaches_a_patch_and_needs_no_sound_cache(zcbed, tmp_path):
+    write(tmp_path, {"leak.patch": planted.LEAK.diff(), "copy.patch": planted.HIDDEN_COPY.diff()})
+    quick = ("check", "--quick", *SOURCE, "--accel", "tcg", *TESTS, "--out", "out", "--patch")
+    status, text = zcbed(*quick, "leak.patch")  # Only kmemleak would see it.
+    assert status == 0
+    assert "4 of 8 tests reach ipv6_recv_error(); 4 left out" in " ".join(text.split())
+    assert {test.family for test in load_run(tmp_path / "out/patched").tests} == {"ipv6"}
+
+    status, text = zcbed(*quick, "copy.patch")
+    assert (status, "remembering the base" in text, "mapping" in text) == (1, True, False)
+    assert len(load_run(tmp_path / "out/patched").tests) == 1
+
+    stored = max(entries("bases"), key=lambda entry: entry.last_used).path / "map"
+    stored.write_bytes(stored.read_bytes()[:-100])
+    status, text = zcbed(*quick, "copy.patch")
+    assert (status, "is damaged" in text, "mapping" in text) == (1, True, True)
+
+
+def test_quick_does_not_pass_a_patch_that_no_test_reaches(zcbed, tmp_path):
+    write(tmp_path, {"leak.patch": planted.LEAK.diff()})
+    status, text = zcbed("check", "--quick", *SOURCE, "--patch", "leak.patch", *TESTS, "-k", "ipv4")
+    assert status == 2
+    assert "Verdict:  NO VERDICT: no test reaches the patch\n" in text
+
+
+def test_the_map_charges_a_test_with_its_path_and_its_boot(tmp_path):
+    kernel = resolve(KernelRequest(SOURCE[1]), print)
+    vmlinux, executed = Vmlinux(kernel.vmlinux), {}
+    options = SuiteOptions(KernelRequest(SOURCE[1]), ("loopback", "veth"))
+    plan = Plan(options, "udp and ipv4", TESTS[2:], plugins=(Mapper(vmlinux.text),))
+    carry_out(plan, print, lambda _, entry: executed.setdefault(entry.result.id, entry.executed))
+    code_map = CodeMap.of(vmlinux.text, executed)
+
+    def reaching(function):
+        return code_map.reaching([vmlinux.span((function.encode(), 0))])
+
+    on_veth = {test for test in executed if "[veth" in test}
+    assert (len(executed), len(on_veth)) == (4, 2)
+    assert reaching("veth_xmit") == reaching("veth_newlink") == on_veth
+    assert reaching("pci_device_probe") == reaching("udp_sendmsg") == set(executed)
+    assert reaching("rds_sendmsg") == set()
 
 
 def test_coverage_names_an_unreachable_line(zcbed, tmp_path):

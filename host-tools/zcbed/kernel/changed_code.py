@@ -40,12 +40,14 @@ def changed_code(base: Kernel, patched: Kernel) -> ChangedCode:
         for symbol, (_, _, size) in old.symbols.items()
         if size and new.symbols.get(symbol, (0, 0, 0))[2] != size
     }
+    built = set(parts)
+    same_image = filecmp.cmp(base.image, patched.image, shallow=False)
     for edit in edits:
-        for name in _holders(edit, set(parts)):
-            if name in parts:
-                names.add(name)
-            else:
-                changed.doubts.append(f"it changes a function that {name} makes")
+        for function in sorted(edit.touched):
+            holders = set(_holders(function, edit, built))
+            names |= holders & built
+            if not same_image and (not holders or holders - built):
+                changed.doubts.append(f"{function}() is new or has no symbol")
         for name in edit.callers.keys() & parts.keys() - names:
             if not all(_only_moved(symbol, old, new) for symbol in parts[name]):
                 names.add(name)
@@ -54,7 +56,7 @@ def changed_code(base: Kernel, patched: Kernel) -> ChangedCode:
         spans = changed.functions[name] = list(map(old.span, parts[name]))
         if any(span.start not in old.text for span in spans):
             changed.doubts.append(f"{name}() is init or exit code")
-    if not (names or changed.doubts or filecmp.cmp(base.image, patched.image, shallow=False)):
+    if not (names or changed.doubts or same_image):
         changed.doubts.append("it changes the kernel, but no function that the base has")
     return changed
 
@@ -73,9 +75,9 @@ def _function_of(symbol: Symbol) -> str:
     return symbol[0].partition(b".")[0].decode(errors="replace")
 
 
-def _holders(edit: Edit, built: set[str]) -> Iterator[str]:
-    """The edited functions, and the callers of those that are new or wholly inlined."""
-    names = list(edit.touched)
+def _holders(function: str, edit: Edit, built: set[str]) -> Iterator[str]:
+    """Itself, or its callers if it is new or wholly inlined. Those may be made by a macro."""
+    names = [function]
     for name in names:
         if name in built or name.isupper():
             yield name

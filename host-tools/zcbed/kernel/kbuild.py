@@ -11,9 +11,10 @@ from pathlib import Path
 
 from zcbed.kernel.model import BuildError, Progress
 from zcbed.kernel.toolchain import Toolchain
+from zcbed.meter import meter
 from zcbed.tools import find_tool
 
-_PROGRESS_SECONDS = 15
+_PROGRESS_SECONDS, _BAR_SECONDS = 15, 0.5
 # Anything else, KBUILD_OUTPUT and KCFLAGS above all, would change the kernel but not its key.
 _INHERITED = re.compile(r"PATH|HOME|TMPDIR|LD_LIBRARY_PATH|PKG_CONFIG_PATH|XDG_\w+|CCACHE_\w+")
 _FIXED = {
@@ -49,7 +50,8 @@ class Make:
     def variables(self) -> list[str]:
         return ["O=../obj", *self.toolchain.variables()]
 
-    def __call__(self, *targets: str) -> None:
+    def __call__(self, *targets: str, objects: int | None = None) -> None:
+        """With the number of `objects` to expect, it shows a bar."""
         env = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         # With paths relative to the workspace, all workspaces share ccache's objects.
         env |= {**_FIXED, "CCACHE_BASEDIR": str(self.root), "CCACHE_NOHASHDIR": "1"}
@@ -69,7 +71,7 @@ class Make:
                     pass_fds=(watched, self.lock),
                     start_new_session=True,
                 )
-            status = self._wait(process)
+            status = self._wait(process, objects)
         finally:
             os.close(watched)
             os.close(lifeline)
@@ -78,14 +80,18 @@ class Make:
         if status:
             raise self._failure()
 
-    def _wait(self, process: "subprocess.Popen[bytes]") -> int:
+    def _wait(self, process: "subprocess.Popen[bytes]", expected: int | None) -> int:
         start = time.monotonic()
-        while True:
-            try:
-                return process.wait(_PROGRESS_SECONDS)
-            except subprocess.TimeoutExpired:
-                objects = re.findall(r"(?m)^  (?:CC|AS) .*?(\S+)$", self._output())
-                if objects:
+        with meter("building") as advance:
+            while True:
+                try:
+                    return process.wait(_PROGRESS_SECONDS if expected is None else _BAR_SECONDS)
+                except subprocess.TimeoutExpired:
+                    objects = re.findall(r"(?m)^  (?:CC|AS) .*?(\S+)$", self._output())
+                if expected is not None:
+                    done = len(objects)  # The last step is the link.
+                    advance(done, max(expected, done) + 1, objects[-1] if objects else "")
+                elif objects:
                     seconds = time.monotonic() - start
                     self.progress(f"{len(objects)} objects in {seconds:.0f} s, at {objects[-1]}")
 

@@ -26,7 +26,7 @@ class Vmlinux:
             rows = self._bytes[table : table + count * _SECTION.size]
             self._sections = list(_SECTION.iter_unpack(rows))
             base = self._sections[names][3]
-            text = next(s for s in self._sections if self._string(base + s[0]) == b".text")
+            text = next(s for s in self._sections if self._string(base + s[0]) == b".text" and s[2])
             self._table = next(s for s in self._sections if s[1] == _SYMTAB)
         except (OSError, ValueError, IndexError, StopIteration, struct.error):
             raise MissingFeature("the kernel has no vmlinux with symbols") from None

@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
-from zcbed.kernel.git import Checkout, Store
+from zcbed.kernel.forecast import stale_objects
+from zcbed.kernel.git import Checkout, Store, split_paths
 from zcbed.kernel.kbuild import Make
-from zcbed.kernel.kconfig import format_options
+from zcbed.kernel.kconfig import format_options, parse_config
 from zcbed.kernel.model import Progress
 from zcbed.kernel.recipe import Recipe
 from zcbed.kernel.record import FORMAT
 from zcbed.kernel.source import Source
+from zcbed.meter import on_terminal
 from zcbed.resources import cache_dir, digest
 
 _CONFIG_INPUTS = ("*Kconfig*", "*configs/tiny*", "Makefile", "scripts/kconfig")
@@ -34,16 +36,23 @@ class Workspace:
         if unfinished.exists():
             self._recover(since=unfinished.stat().st_mtime_ns)
         unfinished.touch()
+        differences = ("diff-index", "--cached", "--name-only", "-z", tree)
+        changed = split_paths(self._checkout.git(*differences)) if on_terminal() else None
         self._checkout.git("read-tree", "--reset", "-u", tree, keep_open=(make.lock,))
         self._configure(toolchain)
         make.progress(f"building in {make.root}")
         image = Path(self._recipe.arch.image).name
+        objects = None if changed is None else self._stale_objects(changed)
         if self._recipe.options.get("MODULES") == "y":
-            make(image, "modules")
+            make(image, "modules", objects=objects)
         else:
             (self.obj / "modules.order").unlink(missing_ok=True)
-            make(image)
+            make(image, objects=objects)
         unfinished.unlink()
+
+    def _stale_objects(self, changed: list[str]) -> int:
+        config = parse_config((self.obj / ".config").read_text(errors="replace"))
+        return stale_objects(self.src, self.obj, config, self._recipe.arch, changed)
 
     def _configure(self, toolchain: str) -> None:
         """Make .config afresh if anything that decides it has changed: never from the last one."""

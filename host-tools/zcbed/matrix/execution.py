@@ -19,6 +19,7 @@ from zcbed.matrix.file import Matrix, Variant
 from zcbed.matrix.plan import Cell, describe_tests
 from zcbed.matrix.shipping import ship
 from zcbed.matrix.store import finished_cell, save_cell
+from zcbed.meter import meter
 from zcbed.options import NO_TOPOLOGY
 from zcbed.report.journal import Entry
 from zcbed.report.known_faults import KnownFaults
@@ -56,7 +57,9 @@ class Execution:
             few = len(variants) < 4 * len(hosts)
             guests = len(hosts) // math.gcd(len(variants), len(hosts)) if few else 1
             jobs = {variant: self._job(variant, guests) for variant in variants}
-            dispatch(list(jobs.values()), hosts)
+            self._tests_left = sum(len(cell.tests) for cell in pending)
+            with meter("tests") as self._advance:
+                dispatch(list(jobs.values()), hosts)
             for variant, job in jobs.items():
                 self._conclude(variant, job)
             idle_rounds = idle_rounds + 1 if self._pending() == pending else 0
@@ -129,6 +132,9 @@ class Execution:
 
     def _watch(self, cells: Mapping[str, Cell], job: Job, entry: Entry) -> None:
         """Store each cell at once, so that no interruption loses it."""
+        total = sum(len(cell.tests) for cell in self._cells)
+        self._tests_left -= 1
+        self._advance(total - self._tests_left, total, "")
         cell = cells[entry.result.topology or NO_TOPOLOGY]
         results = job.journal.results if job.journal else {}
         if not entry.provisional and all(test.id in results for test in reversed(cell.tests)):

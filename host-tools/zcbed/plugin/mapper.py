@@ -45,23 +45,24 @@ class Mapper:
             self._path, built = path, self._take()
             if path.topology.file.nic and not self._has_nics:  # They are prepared only once.
                 self._of_guest, self._has_nics = self._of_guest | built, True
-            self._inherited = _packed(self._of_guest | built)
+            self._inherited = packed(self._of_guest | built)
         return value
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (entry := getattr(report, "zcbed_entry", None)) and self._guest is not None:
-            own = _packed(self._take())
+            own = packed(self._take())
             executed = Executed(guest=self._guest, own=own, inherited=self._inherited)
             entry["executed"] = executed.model_dump()
             if self._lab and self._path and self._lab.current_path is not self._path:
-                self._path, self._inherited = None, _packed(self._of_guest)
+                self._path, self._inherited = None, packed(self._of_guest)
 
     def _attach(self, lab: Lab) -> None:
         self._lab, self._plugin = lab, BlockPlugin(lab.kernel, self._text)
         lab.spec = dataclasses.replace(
             lab.spec,
             accel="tcg",
+            restorable=False,  # The boot must be seen too.
             boot_arguments=(*lab.spec.boot_arguments, "nokaslr"),
             qemu_arguments=(*lab.spec.qemu_arguments, *self._plugin.qemu_arguments),
         )
@@ -70,7 +71,7 @@ class Mapper:
 
     def _booted(self) -> None:
         self._of_guest, self._has_nics = self._take(), False
-        self._inherited = _packed(self._of_guest)
+        self._inherited = packed(self._of_guest)
 
     def _take(self) -> Marks:
         shared = np.frombuffer(self._plugin.marks, np.bool_)
@@ -79,11 +80,11 @@ class Mapper:
         return taken
 
 
-def _packed(marks: Marks) -> str:
+def packed(marks: Marks) -> str:
     return base64.b64encode(zlib.compress(np.packbits(marks).tobytes(), 1)).decode()
 
 
-def marked(packed: str) -> NDArray[np.intp]:
+def marked(text: str) -> NDArray[np.intp]:
     """The indices of the granules."""
-    bits = np.frombuffer(zlib.decompress(base64.b64decode(packed)), np.uint8)
+    bits = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
     return np.flatnonzero(np.unpackbits(bits).view(np.bool_))

@@ -16,10 +16,10 @@ import zcbed
 from zcbed.engine.plan import Plan
 from zcbed.guest.boot import kvm_obstacle
 from zcbed.kernel.model import Kernel, KernelRequest, Progress
-from zcbed.machine.root import staged_root
+from zcbed.machine.userland import guest_programs
 from zcbed.machine.virtme import qemu_version
 from zcbed.report.text import abridged, printable
-from zcbed.resources import cache_dir, data_path, digest
+from zcbed.resources import cache_dir, data_path, digest, mark_used
 from zcbed.verdict.suite import Subject
 
 _FORMAT = 1
@@ -54,8 +54,7 @@ class BaseStore:
         except (OSError, ValueError, zstandard.ZstdError):
             self._progress(f"{file} is damaged or out of place; making it again")
             return None
-        with contextlib.suppress(OSError):
-            os.utime(self._entry)
+        mark_used(self._entry)
         return parsed
 
     def save(self, name: str, content: bytes) -> None:
@@ -99,12 +98,12 @@ def base_key(plan: Plan, kernel: Kernel, users_files: Iterable[str]) -> str:
     fragments = [Path(name).stem for name in options.kernel.fragments]
     libraries = map(importlib.metadata.version, _LIBRARIES)
     return digest(
-        *(kernel.fingerprint, staged_root(kernel).name),
+        kernel.fingerprint,
         *(qemu_version(kernel), str(is_emulated(plan, kernel)), sys.version, *libraries),
         repr((rest, fragments, plan.keyword, plan.tests, plan.topologies, plan.faults)),
         *_contents([Path(zcbed.__file__).parent, *map(data_path, ("guest-tests", "topologies"))]),
         *_contents(part for part in sorted(data_path("vm").iterdir()) if part.name != "patches"),
-        *_contents(map(Path, users_files)),
+        *_contents([*guest_programs(kernel.architecture), *map(Path, users_files)]),
     )
 
 
