@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := host-tools/install-packages
 SERIES := 5.10 6.1 6.12 latest
 
-.PHONY: run test test-full test-hosts lint bench mutation mutants exports docs venv for-run for-build for-test for-bench
+.PHONY: run test test-full test-hosts lint bench mutation mutants quick-faults exports docs venv for-run for-build for-test for-bench
 .NOTPARALLEL:
 
 run: for-run
@@ -52,6 +52,9 @@ mutation: for-build
 
 mutants: for-build .venv/has-dev
 	$(BIN)/python benchmarks/mutate.py $(ARGS)
+
+quick-faults: for-build
+	$(BIN)/python benchmarks/quick.py $(ARGS)
 
 exports: for-build
 	$(BIN)/python benchmarks/exports.py $(ARGS)

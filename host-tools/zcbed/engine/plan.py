@@ -23,6 +23,8 @@ class Plan:
     """Of the tests that are selected, just these ids."""
     first: tuple[frozenset[str], ...] = ()
     """Groups of ids that are dealt before the rest, one group after another."""
+    every_nic: bool = False
+    """Whether a guest has the NICs of all selected topologies, and so is alike for any `only`."""
     stop_at_failure: bool = False
     jobs: int | None = None
     """Guests at once."""

@@ -137,6 +137,8 @@ class _Worker:
             return True
         testbed.kernel = saved_kernel(Path(kernel)) if isinstance(kernel, str) else kernel
         qemu = qemu_version(testbed.kernel)
+        if self._plan.every_nic:
+            testbed.needed_topologies[:0] = testbed.topologies.values()
         testbed.lab.check_bootable()
         item = items.get(self._ask(ready=qemu))
         while item and not session.shouldstop and not self._failed:

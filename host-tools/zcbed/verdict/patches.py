@@ -49,6 +49,8 @@ def judge_patches(
     if not each:
         steps = [Step(steps[0].title if len(steps) == 1 else f"{len(steps)} patches", request)]
     users_files = suite.check_selection()
+    # A repeat then has the machine on which the test failed, and can restore its guest.
+    suite = replace(suite, plan=replace(suite.plan, every_nic=True))
     final, base = _build(request, base, progress, tolerant=each)
     suite = _with_races(suite, final.trees if final else None, progress)
     for pattern in ("base*", "patched*", "patch-[0-9]*"):
