@@ -164,8 +164,9 @@ class Boot:
 
     def _await_restored(self) -> Guest | None:
         """Whatever goes wrong here is for a real boot to show again."""
-        with contextlib.suppress(GuestLost, GuestError):
+        with contextlib.suppress(GuestLost, GuestError, ZcbedError):
             if greeting := self._snapshot.greeting():
+                self._qemu.resume()
                 return self._guest(greeting)
         return None
 

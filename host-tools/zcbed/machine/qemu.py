@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from qemu.qmp import QMPError
 from qemu.qmp.legacy import QEMUMonitorProtocol
@@ -22,7 +22,6 @@ from zcbed.tools import dying_with_parent
 
 _MONITOR_DEADLINE = 30.0
 _CONSOLE_LIMIT = 16 << 20
-_MIGRATION_ENDS = ("completed", "failed", "cancelled")
 
 
 def _tied_to_this_thread() -> list[str]:
@@ -86,22 +85,26 @@ class Qemu:
     def save(self, file: IO[bytes]) -> None:
         """Write the guest's state, and let it go on."""
         ours, theirs = socket.socketpair()
-        with ours:
-            with theirs, self._monitored("getfd") as monitor:
-                monitor.send_fd_scm(theirs.fileno())
-                self.command("getfd", fdname="state")
-            self.command("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
-            self.command("migrate", uri="fd:state")
-            ours.settimeout(_MONITOR_DEADLINE)
-            try:
-                shutil.copyfileobj(ours.makefile("rb", buffering=0), file)
-            finally:
-                ours.close()  # Ends a migration whose file is full.
-                while (status := self.command("query-migrate")["status"]) not in _MIGRATION_ENDS:
-                    time.sleep(0.01)
-                self.command("cont")
+        ours.settimeout(_MONITOR_DEADLINE)
+        self.command("stop")  # Under emulation, QEMU can miss a write of a guest that runs.
+        try:
+            with ours, ours.makefile("rb") as state:
+                with theirs, self._monitored("getfd") as monitor:
+                    monitor.send_fd_scm(theirs.fileno())
+                    self.command("getfd", fdname="state")
+                self.command("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+                self.command("migrate", uri="fd:state")
+                shutil.copyfileobj(state, file)
+        finally:
+            status = self._status_after("query-migrate", "setup", "active", "device")
+            self.resume()
         if status != "completed":
             raise ZcbedError("QEMU did not save the guest")
+
+    def resume(self) -> None:
+        """Run the guest, once it is saved or restored."""
+        self._status_after("query-status", "inmigrate", "finish-migrate")
+        self.command("cont")
 
     def wait_for_exit(self, seconds: float) -> bool:
         """Let a dying guest finish its last words, and say whether it has."""
@@ -142,6 +145,14 @@ class Qemu:
             yield self._monitor
         except (QMPError, EOFError, OSError) as error:
             raise ZcbedError(f"QEMU did not answer {what}: {error}") from error
+
+    def _status_after(self, query: str, *passing: str) -> str | None:
+        deadline = time.monotonic() + _MONITOR_DEADLINE
+        while (status := self.command(query).get("status")) in passing:
+            if time.monotonic() > deadline:
+                raise ZcbedError(f"QEMU stays in the state {status}")
+            time.sleep(0.005)
+        return cast(str | None, status)
 
     def _record(self, text: bytes, log: IO[bytes] | None) -> None:
         if len(self._console) < _CONSOLE_LIMIT:
