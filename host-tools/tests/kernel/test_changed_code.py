@@ -47,7 +47,7 @@ int inliner(int n)
 
 int caller(int n)
 {
-\treturn apart(n) + cloned(n, 0) + limit;
+\treturn apart(n) + cloned(n, 0) + limit + LINE();
 }
 
 const char *namer(void)
@@ -65,7 +65,7 @@ INITCALL(start);
 FILES = {
     "net/core.c": SOURCE,
     "net/core.h": '#define __init __attribute__((section(".init.text")))\n'
-    "#define SCALE 5\n#define INITCALL(f) void *call = f\n",
+    "#define LINE() (counter = __LINE__)\n#define SCALE 5\n#define INITCALL(f) void *call = f\n",
     "net/Kconfig": "config NET\n",
     "net/unbuilt.c": "int unbuilt(void)\n{\n\treturn 31;\n}\n",
     "Documentation/net.rst": "Words\n",
@@ -105,6 +105,7 @@ def base(tmp_path_factory):
         ("n + 17", "n + 18", {"exported", "inliner"}, None),
         # It grows, and so moves what its caller calls.
         ("n + 11", "n + counter / (counter + 7) % counter", {"apart"}, None),
+        ("n + 3;\n", "n + 4;\n\n", {"inliner"}, None),  # It moves the lines below.
         ("+ 23", "+ 24", {"cloned"}, None),
         ('"old"', '"new"', {"namer"}, None),
         ("Words", "More words", set(), None),

@@ -49,7 +49,7 @@ def changed_code(base: Kernel, patched: Kernel) -> ChangedCode:
             if not same_image and (not holders or holders - built):
                 changed.doubts.append(f"{function}() is new or has no symbol")
         for name in edit.callers.keys() & parts.keys() - names:
-            if not all(_only_moved(symbol, old, new) for symbol in parts[name]):
+            if not all(_only_moved(symbol, old, new, edit) for symbol in parts[name]):
                 names.add(name)
 
     for name in sorted(names):
@@ -85,28 +85,30 @@ def _holders(function: str, edit: Edit, built: set[str]) -> Iterator[str]:
             names += edit.callers[name].difference(names)
 
 
-def _only_moved(symbol: Symbol, old: Vmlinux, new: Vmlinux) -> bool:
-    """Whether each byte that differs is part of an x86 address that names what it did before."""
+def _only_moved(symbol: Symbol, old: Vmlinux, new: Vmlinux, edit: Edit) -> bool:
+    """Whether all that differs is x86 addresses and line numbers of the same things."""
     before, after = old.code(symbol), new.code(symbol)
     start = old.span(symbol).start
 
     def shift(address: int) -> int | None:
-        near = old.symbol_before(address)
+        near = old.symbol_before(address % 2**64)  # Those of per-CPU data wrap around.
         return new.span(near).start - old.span(near).start if near in new.symbols else None
 
-    def is_address(at: int) -> bool:
+    def has_moved(at: int) -> bool:
         was, now = (
             int.from_bytes(c[at : at + _FIELD], "little", signed=True) for c in (before, after)
         )
+        if (line := edit.macros["before"].get(was)) and edit.macros["after"].get(now) == line:
+            return True
         own_shift = new.span(symbol).start - start
-        absolute, relative = was % 2**64, start + at + _FIELD + was
+        absolute, relative = was, start + at + _FIELD + was
         return shift(absolute) == now - was or shift(relative) == now - was + own_shift
 
     explained = 0
     for index in (i for i, (a, b) in enumerate(zip(before, after, strict=True)) if a != b):
         if index >= explained:
             starts = range(min(index, len(before) - _FIELD), max(index - _FIELD, explained - 1), -1)
-            if (found := next(filter(is_address, starts), None)) is None:
+            if (found := next(filter(has_moved, starts), None)) is None:
                 return False
             explained = found + _FIELD
     return True

@@ -13,6 +13,7 @@ _NAME = re.compile(r"\b(?!__(?:printf|attribute__|aligned|section)\b)(\w+)\s*\("
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _HARMLESS = re.compile(r"\s*$|#\s*include\b|EXPORT_\w+\(|MODULE_\w+\(")
 _HUNK = re.compile(r"^@@ \S+ \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
+_MACRO = re.compile(r"\b[A-Z][A-Z_]{3,}\(")
 _NOT_BUILT = re.compile(r"(Documentation|samples|tools/testing|LICENSES)/.*|MAINTAINERS|CREDITS")
 
 
@@ -29,6 +30,8 @@ class Edit(NamedTuple):
     touched: set[str]
     callers: dict[str, set[str]]
     """For each of its functions, those that name it."""
+    macros: dict[str, dict[int, str]]
+    """Before and after: the lines that call a macro, which may use their numbers."""
 
 
 def edits_between(store: Store, old: str, new: str) -> tuple[list[Edit], list[str]]:
@@ -42,12 +45,14 @@ def edits_between(store: Store, old: str, new: str) -> tuple[list[Edit], list[st
         if status != "M" or not path.endswith(".c") or path.startswith("arch/"):
             others.append(f"it changes {path}")
             continue
-        edits.append(edit := Edit(set(), {}))
-        for trees in ((old, new), (new, old)):
+        edits.append(edit := Edit(set(), {}, {}))
+        for side, trees in (("after", (old, new)), ("before", (new, old))):
             hunks = _hunks(store, *trees, path)
             lines = (int(at) + n for at, count in hunks for n in range(int(count or 1)))
             source = store.read("cat-file", "blob", f"{trees[1]}:{path}")
             functions, touched, outside = _locate(source, lines)
+            numbered = enumerate(source.split("\n"), start=1)
+            edit.macros[side] = {number: line for number, line in numbered if _MACRO.search(line)}
             edit.touched.update(function.name for function in touched)
             for function in functions:
                 edit.callers.setdefault(function.name, set())
