@@ -47,7 +47,8 @@ int inliner(int n)
 
 int caller(int n)
 {
-\treturn apart(n) + cloned(n, 0) + limit + LINE();
+\tLINE();
+\treturn apart(n) + cloned(n, 0) + limit;
 }
 
 const char *namer(void)

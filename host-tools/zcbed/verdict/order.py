@@ -9,7 +9,7 @@ from zcbed.report.model import Result
 from zcbed.report.text import abridged
 from zcbed.verdict.code_map import CodeMap
 
-_TESTS_FOR_A_BRANCH = 3
+_TESTS_FOR_A_BRANCH, _TESTS_OF_RARE_BRANCHES = 3, 100
 # In seconds, roughly. They only rank tests.
 _NEW_GUEST, _NEW_PATH = 1.0, 0.5
 
@@ -31,8 +31,9 @@ def order_for(changed: ChangedCode, code_map: CodeMap, results: Mapping[str, Res
     branches = [[test for test in tests if test in known] for tests in code_map.branches(spans)]
     chooser = _Chooser(results, code_map.guests)
     front = chooser.for_each_branch(branches)
+    rare = chooser.all_of_rare_branches(branches)
     cells = chooser.one_of_each_kind({test for tests in branches for test in tests})
-    first = tuple(map(frozenset, (front, cells, reaching)))
+    first = tuple(map(frozenset, (front, rare, cells, reaching)))
     if changed.doubts:
         return Order(cannot_tell(changed.doubts[0]).description, first)
     names = abridged([f"{name}()" for name in changed.functions])
@@ -63,6 +64,14 @@ class _Chooser:
                 had = set(map(_function, self._chosen.intersection(tests)))
                 if len(had) < wanted:
                     self._take_cheapest(test for test in tests if _function(test) not in had)
+        return set(self._chosen)
+
+    def all_of_rare_branches(self, branches: Sequence[Sequence[str]]) -> set[str]:
+        taken = set[str]()
+        for tests in sorted(branches, key=len):
+            if len(taken.union(tests)) <= _TESTS_OF_RARE_BRANCHES:
+                taken.update(test for test in tests if not self._results[test].reach)
+        self._chosen |= taken
         return set(self._chosen)
 
     def one_of_each_kind(self, tests: set[str]) -> set[str]:
