@@ -28,11 +28,18 @@ def device_tests() -> Sample:
     return Sample(together.seconds - alone.seconds, together.peak_bytes)
 
 
+def debug_suite() -> Sample:
+    kernel = ("--kernel", "debian-source:6.12", "--profile", "debug")
+    return zcbed("run", *kernel, "--accel", "tcg")
+
+
+# A guest is saved for the NICs and boot arguments of a selection, so each is run twice.
 warm_cache = functools.cache(one_test)
 
 FIGURES = [
-    Figure("one-test", "one test, start to exit", 0.45, one_test, warm_cache),
-    Figure("core-suite", "paths and tcpdump on the 8 core topologies", 2, core_suite, warm_cache),
-    Figure("device-tests", "what the device and vhost tests add", 1.5, device_tests, warm_cache),
-    Figure("default-suite", "zcbed run", 4, run, warm_cache),
+    Figure("one-test", "one test, start to exit", 0.1, one_test, warm_cache),
+    Figure("core-suite", "paths and tcpdump on the 8 core topologies", 2, core_suite, core_suite),
+    Figure("device-tests", "what the device and vhost tests add", 1.5, device_tests, device_tests),
+    Figure("default-suite", "zcbed run", 2.2, run, run),
+    Figure("debug-suite", "zcbed run --profile debug", 25, debug_suite, debug_suite),
 ]

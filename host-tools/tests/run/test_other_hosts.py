@@ -137,7 +137,7 @@ def test_only_broken_kvm_is_followed_by_emulation(fake, tmp_path, monkeypatch, u
 )
 def test_kernel_without_an_mp_table_keeps_acpi(fake, monkeypatch, config, cpus, skips_acpi):
     monkeypatch.setattr(boot, "staged_root", lambda _: None)
-    monkeypatch.setattr(boot, "qemu_command", lambda kernel, root, arguments: arguments)
+    monkeypatch.setattr(boot, "qemu_command", lambda kernel, root, arguments, script: arguments)
     spec = boot.MachineSpec("kvm", (f"nr_cpus={cpus}",))
     assert ("acpi=noirq" in boot.boot_command(replace(fake, config=config), spec)) == skips_acpi
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plan_arguments(parser)
     add = parser.add_argument
     add("-x", dest="stop", action="store_true", help="stop at the first failure")
-    add("--jobs", type=int, metavar="N", help="guests at once (default: 2 for all tests, else 1)")
+    add("--jobs", type=int, metavar="N", help="guests at once (default: up to one per CPU)")
     add("-v", dest="verbose", action="store_true", help="name each test")
     add("--list", action="store_true", help="list the tests and boot nothing")
 

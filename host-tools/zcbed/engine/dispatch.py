@@ -17,6 +17,8 @@ from zcbed.kernel.model import Kernel
 from zcbed.report.journal import Entry, Journal
 from zcbed.report.model import Result
 
+_TESTS_WORTH_A_GUEST = 100
+
 
 @dataclass(eq=False)
 class Job:
@@ -39,6 +41,18 @@ class Job:
     """For each worker that went before its time: the test that it was in, and how it ended."""
     stretches: list[collections.deque[str]] = field(default_factory=list)
     """The tests that are left. The first is nobody's yet, and each other is one worker's."""
+
+    @property
+    def sized_by_its_tests(self) -> bool:
+        return self.plan.narrowed and not self.plan.jobs
+
+    def has_work_for(self, seat: int) -> bool:
+        if self.stopped or self.refusal or (self.tests and not any(self.stretches)):
+            return False
+        # A user's own tests may depend on one another.
+        shipped = all(test.id.startswith("guest-tests/") for test in self.tests)
+        worth = len(self.tests) // _TESTS_WORTH_A_GUEST if shipped else 0
+        return not self.sized_by_its_tests or seat < max(worth, 1)
 
     def next_test(self, own: collections.deque[str]) -> str | None:
         """Neighbours share a guest and a path, so an idle worker takes half of a stretch."""
@@ -135,13 +149,17 @@ def dispatch(jobs: Sequence[Job], hosts: Sequence[Host]) -> None:
             return
         running[session] = stack
         threading.Thread(target=listen, args=[session], daemon=True).start()
-        session.order((job.plan, f"gw{seat}" if job.plan.guests > 1 else None, job.fetch_files))
+        named = seat or (job.plan.guests > 1 and not job.sized_by_its_tests)
+        session.order((job.plan, f"gw{seat}" if named else None, job.fetch_files))
+
+    def must_wait(job: Job, seat: int) -> bool:
+        return bool(running and seat and job.sized_by_its_tests and not job.tests)
 
     with contextlib.ExitStack() as workers:
         while running or (seats and idle):
-            if seats and idle:
+            if seats and idle and not must_wait(*seats[0]):
                 job, seat = seats.popleft()
-                if not (job.stopped or job.refusal) and (not job.tests or any(job.stretches)):
+                if job.has_work_for(seat):
                     seat_worker(job, seat, idle.pop(0))
                 continue
             session, message = messages.get()

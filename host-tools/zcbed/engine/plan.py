@@ -1,16 +1,18 @@
 """What is to be tested."""
 
-import os
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
+from zcbed.engine.capacity import room_for_guests
 from zcbed.errors import ZcbedError
 from zcbed.net.topology import Topology, load_topologies
 from zcbed.options import SuiteOptions
 from zcbed.report.known_faults import KnownFaults
 
 JOBS_LIMIT = 256
+_GUEST_BYTES = 800 << 20
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,17 @@ class Plan:
     """For pytest. Each worker gets a copy."""
 
     @property
+    def narrowed(self) -> bool:
+        return bool(self.tests or self.keyword or self.options.topologies or self.only)
+
+    @functools.cached_property
     def guests(self) -> int:
-        """A second guest costs a boot, and a third would pass 2 GiB."""
-        narrowed = self.tests or self.keyword or self.options.topologies or self.only
-        whole_suite = not (narrowed or self.stop_at_failure)
-        return self.jobs or (min(len(os.sched_getaffinity(0)), 2) if whole_suite else 1)
+        """The most that are used at once."""
+        if self.jobs or self.stop_at_failure:
+            return self.jobs or 1
+        return room_for_guests(
+            _GUEST_BYTES * (1 if self.options.kernel.profile == "default" else 2)
+        )
 
     def loaded(self) -> Self:
         """With the user's files read: a worker may be elsewhere, and a pipe is read only once."""

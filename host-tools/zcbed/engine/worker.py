@@ -7,6 +7,7 @@ asks for one test after another. Orders are pickled, and answers are JSON.
 import base64
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import pickle
@@ -37,6 +38,7 @@ ALONE = (
 
 
 def serve(send: Callable[[bytes], object], receive: Callable[[], bytes]) -> None:
+    gc.disable()  # Until the tests start, nothing is garbage.
     plan, name, send_files = pickle.loads(receive())
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
@@ -124,6 +126,8 @@ class _Worker:
         testbed.kernel = saved_kernel(Path(kernel)) if isinstance(kernel, str) else kernel
         qemu = qemu_version(testbed.kernel)
         testbed.lab.check_bootable()
+        gc.freeze()  # The modules and the tests last as long as the process.
+        gc.enable()
         item = items.get(self._ask(ready=qemu))
         while item and not session.shouldstop and not self._failed:
             # A test's teardown needs to know what the next one can use again.

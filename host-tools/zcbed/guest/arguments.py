@@ -38,6 +38,9 @@ class Out:
         self.data = b""
 
 
+BY_POINTER = (bytes, str, Struct, Out)
+
+
 def iovecs(parts: Sequence[tuple[Argument, int]]) -> Struct:
     return Struct("PN" * len(parts), *(x for base, size in parts for x in (Pointer(base), size)))
 
@@ -54,7 +57,8 @@ class Layout:
         self._returned: list[Struct | Out] = []
         for argument in arguments:
             self._collect(argument)
-        self._returned.sort(key=lambda item: isinstance(item, Out) and 1 + item.counted)
+        if len(self._returned) > 1:
+            self._returned.sort(key=lambda item: isinstance(item, Out) and 1 + item.counted)
         self._base = base
         self._offsets: dict[int, int] = {}
         self.data = bytearray()
@@ -73,11 +77,11 @@ class Layout:
         self.out_size = end - self.out_offset
         for item in self._returned:
             if isinstance(item, Struct):
-                fields = (self.word(f.target) if isinstance(f, Pointer) else f for f in item.fields)
+                fields = [self.word(f.target) if isinstance(f, Pointer) else f for f in item.fields]
                 self.data += struct.pack(item.layout, *fields) + bytes(-item.size % 8)
 
     def word(self, argument: Argument) -> int:
-        if isinstance(argument, bytes | str | Struct | Out):
+        if isinstance(argument, BY_POINTER):
             return self._base + self._offsets[id(argument)]
         return 0 if argument is None else argument.__index__() % 2**64
 
@@ -87,9 +91,9 @@ class Layout:
             item.data = returned[start : start + item.size]
 
     def _collect(self, argument: object) -> None:
-        if isinstance(argument, bytes | str):
+        if isinstance(argument, (bytes, str)):
             self._inputs.append(argument)
-        elif isinstance(argument, Struct | Out) and argument not in self._returned:
+        elif isinstance(argument, (Struct, Out)) and argument not in self._returned:
             self._returned.append(argument)
             for field in argument.fields if isinstance(argument, Struct) else ():
                 if isinstance(field, Pointer):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zcbed.errors import ZcbedError
+from zcbed.guest.arguments import timespec
 from zcbed.guest.channel import Channel, GuestLost
 from zcbed.guest.guest import Guest, KernelBug
 from zcbed.guest.patience import Patience
@@ -84,7 +85,7 @@ class Boot:
 
     def finish(self) -> Guest:
         try:
-            if self._restoring:
+            if self.restoring:
                 if guest := self._await_restored():
                     return guest
                 self.abandon()
@@ -118,9 +119,9 @@ class Boot:
         # measured its clock against this host's.
         self._snapshot = Snapshot(*command, repr(spec), repr(self._fabric.nics), _host_boot())
         printed = self._snapshot.console() if restore else None
-        self._restoring = printed is not None
+        self.restoring = printed is not None
         command += [*self._fabric.qemu_arguments(), *spec.qemu_arguments]
-        command += self._snapshot.qemu_arguments() if self._restoring else ()
+        command += self._snapshot.qemu_arguments() if self.restoring else ()
         descriptors = list(self._fabric.qemu_descriptors)
         if self._hold_plugin:
             command += self._hold_plugin.qemu_arguments()
@@ -167,7 +168,9 @@ class Boot:
         with contextlib.suppress(GuestLost, GuestError, ZcbedError):
             if greeting := self._snapshot.greeting():
                 self._qemu.resume()
-                return self._guest(greeting)
+                guest = self._guest(greeting)
+                guest.agent.post("clock_settime", time.CLOCK_REALTIME, timespec(time.time()))
+                return guest
         return None
 
     def _guest(self, greeting: bytes) -> Guest:

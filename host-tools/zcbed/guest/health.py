@@ -23,8 +23,9 @@ class Health:
     def complaint(self) -> str | None:
         """Return what the kernel reported since the last call, if it reported any bug."""
         taint = Out(32, counted=True)
-        self._agent.post("pread64", self._taint_file, taint, taint.size, 0)
+        read = self._agent.submit("pread64", self._taint_file, taint, taint.size, 0)
         splat = find_splat(self._new_log())
+        read.result()
         gained, self._taint = int(taint.data) & ~self._taint, int(taint.data)
         reasons = [reason for bit, reason in _TAINTS.items() if gained >> bit & 1]
         return splat or (f"the kernel is tainted by {' and '.join(reasons)}" if reasons else None)
@@ -41,6 +42,5 @@ class Health:
                 if found and int(found[1]) < 8:
                     lines.append(found[2].replace(r"\x0a", "\n").replace(r"\x09", "\t"))
             if statuses[-1] < 0 and statuses[-1] != -errno.EPIPE:
-                self._agent.sync()
                 return "\n".join(lines)
             count = _READS_PER_TRIP

@@ -8,7 +8,7 @@ from typing import Self
 
 from zcbed.errors import ZcbedError
 from zcbed.guest import channel as wire
-from zcbed.guest.arguments import Argument, Layout, Out, Struct
+from zcbed.guest.arguments import BY_POINTER, Argument, Layout, Out, Struct
 from zcbed.guest.channel import Channel
 from zcbed.guest.patience import Patience
 
@@ -213,9 +213,9 @@ class Process:
         raise ZcbedError(f"at most {_BACKGROUND_SLOTS} calls with pointers can block at once")
 
     def _lay_out(self, arguments: tuple[Argument, ...], address: int, room: int) -> Layout | None:
-        if not any(isinstance(argument, bytes | str | Struct | Out) for argument in arguments):
+        if not (pointed := [each for each in arguments if isinstance(each, BY_POINTER)]):
             return None
-        layout = Layout(arguments, address)
+        layout = Layout(pointed, address)
         if layout.size > room:
             raise ZcbedError(f"a call's arguments may take at most {room >> 20} MiB")
         return layout
@@ -228,17 +228,18 @@ class Process:
         address: int | None = None,
         flags: int = 0,
     ) -> int:
-        words, references = [0] * 6, 0
+        words, references, layout = [0] * 6, 0, layout or _NO_LAYOUT
         for index, argument in enumerate(arguments):
-            if isinstance(argument, Call) and argument.process is self:
+            if type(argument) is int:
+                words[index] = argument % 2**64
+            elif isinstance(argument, Call) and argument.process is self:
                 if argument.returned is None:
                     words[index] = argument.tag
                     references |= 1 << index
                 else:
                     words[index] = argument.returned % 2**64
             else:
-                words[index] = (layout or _NO_LAYOUT).word(argument)
-        layout = layout or _NO_LAYOUT
+                words[index] = layout.word(argument)
         tag = self.channel.new_tag()
         header = wire.REQUEST.pack(
             *(tag, self._worker, flags | wire.COUNTED * layout.counted, references),

@@ -164,7 +164,7 @@ class Lab:
         spec = dataclasses.replace(self.spec, boot_arguments=arguments)
         boot = Boot(self.kernel, spec, self.patience, log)
         try:
-            if spec.nics:
+            if spec.nics and not boot.restoring:
                 load_scapy()  # While the guest boots, it costs nothing.
         except BaseException:
             boot.abandon()

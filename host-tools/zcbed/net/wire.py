@@ -63,9 +63,9 @@ class Wire:
 
     def segments(self, protocol: str, source_port: int) -> Iterator[Any]:
         """The TCP or UDP layer of each packet from a port, from inside a tunnel too."""
+        packets = self.packets()
         from scapy.layers.inet import defragment
 
-        packets = self.packets()
         fragmented = any("IP" in packet and packet["IP"].frag for packet in packets)
         for packet in defragment(packets) if fragmented else packets:
             for layer in packet.iterpayloads():

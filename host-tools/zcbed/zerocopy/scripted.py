@@ -53,6 +53,7 @@ class ScriptedFlow(Sender):
             raise MissingFeature("the kernel lacks CONFIG_IPV6")
         if path.wire is None or not path.readable_on_wire:
             raise ZcbedError(f"no peer can be scripted on the wire of {path.topology.name}")
+        load_scapy()  # Now, while no timer runs.
         self.path = path
         self.family = family
         self.port = path.new_port()
