@@ -8,6 +8,9 @@ from zcbed.testing.vhost import GOODCOPY_LEN, on_and_off
 pytestmark = pytest.mark.slow
 
 UDP_HEADERS = 42
+# virtqueue_enable_cb_delayed() is sure to notice returned frames only once they are three quarters
+# of those in the ring.
+SHORT_FRAMES = 40
 
 
 @on_and_off
@@ -24,12 +27,14 @@ def test_host_delays_a_nested_guest_only_with_zerocopy(boot_nested, zerocopy):
         with vhost.hold():
             sender.send_each(buffers)
             # vhost copies a short frame and returns it at once, after all that it copied before.
-            sender.send(1)
+            sender.send_each([1] * SHORT_FRAMES)
             completions = sender.completions(11)
-            assert ids(completions) == ([11] if zerocopy else list(range(1, 12)))
+            early_ids = [id_ for id_ in ids(completions) if id_ <= 11]
+            assert early_ids == ([11] if zerocopy else list(range(1, 12)))
             late = [buffer.rewrite() for buffer in buffers]
         completions += sender.completions()
 
-        tails = [frame[UDP_HEADERS + 2 * GOODCOPY_LEN :] for frame in vhost.wire(12)[1:11]]
+        frames = vhost.wire(11 + SHORT_FRAMES)
+        tails = [frame[UDP_HEADERS + 2 * GOODCOPY_LEN :] for frame in frames[1:11]]
         assert tails == [data[2 * GOODCOPY_LEN :] for data in (late if zerocopy else early)]
         assert not any(completion.copied for completion in completions)
