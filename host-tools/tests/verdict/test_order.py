@@ -35,7 +35,7 @@ def map_of(tests):
     st.integers(1, 60),
 )
 def test_only_tests_that_cannot_reach_a_change_are_left_out(runs, start, size):
-    tests = {f"test_{number // 3}[{number}]": run for number, run in enumerate(runs)}
+    tests = {f"guest-tests/{number // 3}[{number}]": run for number, run in enumerate(runs)}
     span = TEXT[start : start + size]
     changed = {(address - TEXT.start) // GRANULE for address in span}
     results = {test: result(test, "pass") for test in (*tests, "unmapped")}
@@ -50,15 +50,22 @@ def test_only_tests_that_cannot_reach_a_change_are_left_out(runs, start, size):
 
 
 def test_a_rare_branch_goes_before_a_thousand_cells_of_the_common_one():
-    tests = {f"test_common[{number}]": ({0}, ()) for number in range(1000)}
-    tests["test_rare"] = ({0, 1}, ())
+    tests = {f"guest-tests/common[{number}]": ({0}, ()) for number in range(1000)}
+    tests["guest-tests/rare"] = ({0, 1}, ())
     results = {test: result(test, "pass") for test in tests}
     order = order_for(ChangedCode({"f": [TEXT]}), map_of(tests), results)
-    assert ("test_rare" in order.first[0], len(order.first[0])) == (True, 2)
+    assert ("guest-tests/rare" in order.first[0], len(order.first[0])) == (True, 2)
 
 
 def test_a_doubt_leaves_nothing_out_and_keeps_the_order():
-    tests = {"near": ({0}, ()), "far": ({9}, ())}
+    tests = {"guest-tests/near": ({0}, ()), "guest-tests/far": ({9}, ())}
     results = {test: result(test, "pass") for test in tests}
     order = order_for(ChangedCode({"f": [TEXT[:8]]}, ["it changes a.h"]), map_of(tests), results)
-    assert (order.first[0], order.left_out, order.reached) == ({"near"}, set(), True)
+    assert (order.first[0], order.left_out, order.reached) == ({"guest-tests/near"}, set(), True)
+
+
+def test_a_users_tests_stay_together_and_in_their_order():
+    tests = {"mine.py::first": ({9}, ()), "mine.py::second": ({0}, ())}
+    results = {test: result(test, "pass") for test in tests}
+    order = order_for(ChangedCode({"f": [TEXT[:8]]}), map_of(tests), results)
+    assert (any(order.first), order.needed) == (False, set(tests))

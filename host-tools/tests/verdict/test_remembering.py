@@ -20,6 +20,7 @@ from zcbed.verdict.store import BaseStore, base_key
 from zcbed.verdict.suite import Subject, Suite
 
 KERNEL = Kernel(Path("image"), "6.12.3", (6, 12, 3), "x86_64", "fingerprint")
+RACE = "guest-tests/race"
 OUTCOMES = ("pass", "fail", "known:a", "skip")
 
 
@@ -43,7 +44,7 @@ class TableSuite(Suite):
 
 def run_from(table):
     results = [
-        result(test, outcome, reach=Reach() if test == "race" else None)
+        result(test, outcome, reach=Reach() if test == RACE else None)
         for test, outcome in table.items()
         if outcome
     ]
@@ -60,7 +61,9 @@ def check(base, patched, raced="f"):
 
 
 def test_what_the_base_did_earlier_changes_nothing_but_through_a_repeat():
-    cases = {f"{a} {b} {c}": (a, b, c) for a in OUTCOMES for b in OUTCOMES for c in OUTCOMES}
+    cases = {
+        f"guest-tests/{a} {b} {c}": (a, b, c) for a in OUTCOMES for b in OUTCOMES for c in OUTCOMES
+    }
     earlier, now, patched = ({t: case[n] for t, case in cases.items()} for n in range(3))
     check(earlier, earlier)
     comparison, ran = check(now, patched)
@@ -82,8 +85,8 @@ def test_a_base_that_erred_or_stopped_is_not_remembered(ending):
 
 
 def test_only_the_races_depend_on_the_patch():
-    sound = {"a": "pass", "race": "pass"}
-    assert [check(sound, sound, raced)[1] for raced in "ffgg"] == [["a", "race"], [], ["race"], []]
+    sound = {"a": "pass", RACE: "pass"}
+    assert [check(sound, sound, raced)[1] for raced in "ffgg"] == [["a", RACE], [], [RACE], []]
 
 
 def test_a_damaged_or_misplaced_file_is_noticed():

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zcbed.engine.hosts import Host, Link
-from zcbed.engine.plan import Plan
+from zcbed.engine.plan import Plan, stands_alone
 from zcbed.kernel.model import Kernel
 from zcbed.report.journal import Entry, Journal
 from zcbed.report.model import Result
 
-_TESTS_WORTH_A_GUEST = 100
+TESTS_WORTH_A_GUEST = 100
 
 
 @dataclass(eq=False)
@@ -67,9 +67,8 @@ class Job:
     def has_work_for(self, seat: int) -> bool:
         if self.stopped or self.refusal or (self.tests and not (self.later or any(self.stretches))):
             return False
-        # A user's own tests may depend on one another.
-        shipped = all(test.id.startswith("guest-tests/") for test in self.tests)
-        worth = len(self.tests) // _TESTS_WORTH_A_GUEST if shipped else 0
+        shipped = all(stands_alone(test.id) for test in self.tests)
+        worth = len(self.tests) // TESTS_WORTH_A_GUEST if shipped else 0
         return not self.sized_by_its_tests or seat < max(worth, 1)
 
     def next_test(self, own: collections.deque[str]) -> str | None:

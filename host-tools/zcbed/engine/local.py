@@ -1,7 +1,6 @@
 """Carry out plans on this machine."""
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -47,14 +46,12 @@ def carry_out(
 ) -> tuple[Run, list[str]]:
     """Return the run, which is stored in the plan's directory, and the text on its coverage."""
     job = Job(plan.loaded(), lambda: resolve(plan.options.kernel, progress), watch)
-    [run] = carry_out_together([job])
+    [run] = carry_out_together([job], plan.guests)
     assert job.journal
     return run, job.journal.coverage
 
 
-def carry_out_together(jobs: Sequence[Job]) -> list[Run]:
-    """Side by side if each has one guest, and the host a CPU for each."""
-    guests = max(min(len(jobs), len(os.sched_getaffinity(0))), *(job.plan.guests for job in jobs))
+def carry_out_together(jobs: Sequence[Job], guests: int) -> list[Run]:
     with contextlib.ExitStack() as claims:
         for out in filter(None, (job.plan.options.out for job in jobs)):
             claims.enter_context(claimed(out))

@@ -55,6 +55,11 @@ class Plan:
         return replace(self, topologies=topologies, faults=faults)
 
 
+def stands_alone(test: str) -> bool:
+    """A user's own tests may depend on one another."""
+    return test.startswith("guest-tests/")
+
+
 def checked_jobs(jobs: int | None, least: int = 1) -> int | None:
     if jobs is not None and not least <= jobs <= JOBS_LIMIT:
         raise ZcbedError(f"--jobs must be from {least} to {JOBS_LIMIT}, not {jobs}")

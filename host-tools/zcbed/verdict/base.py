@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pydantic
 
+from zcbed.engine.plan import stands_alone
 from zcbed.errors import MissingFeature
 from zcbed.kernel.changed_code import changed_code
 from zcbed.kernel.model import Kernel, Progress
@@ -92,6 +93,8 @@ class Base:
         # A base that has only just stopped early would do so again.
         complete = self._store and not self._memory
         if not complete and (missing := _by_id(after).keys() - results.keys()):
+            if not all(map(stands_alone, missing)):
+                missing |= {test.id for test in after.tests if not stands_alone(test.id)}
             self._progress(f"testing the base in the {len(missing)} tests that it must answer anew")
             # A directory holds one run, and that of a patch in a series is its own.
             subject = self.subject.beside("more") if self._fresh else self.subject

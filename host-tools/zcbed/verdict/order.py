@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from zcbed.engine.plan import stands_alone
 from zcbed.kernel.changed_code import ChangedCode
 from zcbed.report.model import Result
 from zcbed.report.text import abridged
@@ -33,7 +34,9 @@ def order_for(changed: ChangedCode, code_map: CodeMap, results: Mapping[str, Res
     front = chooser.for_each_branch(branches)
     rare = chooser.all_of_rare_branches(branches)
     cells = chooser.one_of_each_kind({test for tests in branches for test in tests})
-    first = tuple(map(frozenset, (front, rare, cells, reaching)))
+    first = tuple(
+        frozenset(filter(stands_alone, group)) for group in (front, rare, cells, reaching)
+    )
     if changed.doubts:
         return Order(cannot_tell(changed.doubts[0]).description, first)
     names = abridged([f"{name}()" for name in changed.functions])
@@ -41,7 +44,7 @@ def order_for(changed: ChangedCode, code_map: CodeMap, results: Mapping[str, Res
         why = f"none of {len(known)} runs {names}" if names else "it changes no code of this kernel"
         return Order(f"no test reaches the patch: {why}", reached=False)
     description = f"{len(reaching)} of {len(results)} tests reach {names}"
-    left_out = frozenset(known - reaching)
+    left_out = frozenset(filter(stands_alone, known - reaching))
     return Order(description, first, frozenset(results.keys() - left_out), left_out)
 
 

@@ -120,9 +120,8 @@ def _compare(
     quick: bool,
 ) -> Comparison:
     plan, left_out = replace(suite.plan, first=order.first), order.left_out if quick else ()
-    if left_out:
-        # `only` would otherwise stand for a few tests, which one guest runs soonest.
-        plan = replace(plan, only=order.needed, jobs=plan.guests)
+    if quick and order.needed:
+        plan = replace(plan, only=order.needed)
     ordered = replace(suite, plan=plan)
     early = EarlyConfirmation(suite, before, repeated, patched, progress, stop=quick)
     after = ordered.run(patched, progress, early)

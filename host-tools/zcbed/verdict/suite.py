@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from zcbed.engine.dispatch import Job
+from zcbed.engine.dispatch import TESTS_WORTH_A_GUEST, Job
 from zcbed.engine.local import carry_out_together, collected
-from zcbed.engine.plan import Plan
+from zcbed.engine.plan import Plan, stands_alone
 from zcbed.errors import ZcbedError
 from zcbed.kernel.model import Kernel, KernelRequest, Progress
 from zcbed.kernel.resolve import resolve
@@ -54,11 +54,16 @@ class Suite:
 
     def run(self, subject: Subject, progress: Progress, watch: Watch = lambda _: None) -> Run:
         with self._job(subject, progress, watch) as job:
-            return carry_out_together([job])[0]
+            return carry_out_together([job], job.plan.guests)[0]
 
     def run_both(self, before: Subject, after: Subject, progress: Progress) -> list[Run]:
-        with self._job(before, progress) as one, self._job(after, progress) as other:
-            return carry_out_together([one, other])
+        """Side by side, on half of the machine each."""
+        only, guests = self.plan.only, self.plan.guests
+        worth = len(only) // TESTS_WORTH_A_GUEST if only and all(map(stands_alone, only)) else 1
+        share = min(worth, guests // 2) if self.plan.narrowed else guests // 2
+        half = replace(self, plan=replace(self.plan, jobs=max(share, 1)))
+        with half._job(before, progress) as one, half._job(after, progress) as other:
+            return carry_out_together([one, other], guests)
 
     def repeat(self, before: Subject, after: Subject, progress: Progress) -> Comparison:
         """On both kernels: either one may have had a stroke of luck."""
