@@ -5,6 +5,8 @@ import os
 import weakref
 from pathlib import Path
 
+from zcbed.errors import MissingFeature
+from zcbed.kernel.arch import X86_64
 from zcbed.kernel.model import Kernel
 from zcbed.machine.tcg_plugins import built_plugin, loading
 from zcbed.machine.virtme import qemu_name
@@ -27,5 +29,7 @@ class BlockPlugin:
 
 
 def block_library(kernel: Kernel) -> Path:
+    if kernel.architecture is not X86_64:
+        raise MissingFeature(f"a map can be made only on x86_64, not on {kernel.arch}")
     qemu = find_tool(qemu_name(kernel))
     return built_plugin(qemu, "blocks", "the map", "marks=/dev/zero,start=0,count=1")

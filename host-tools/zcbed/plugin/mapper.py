@@ -86,5 +86,7 @@ def packed(marks: Marks) -> str:
 
 def marked(text: str) -> NDArray[np.intp]:
     """The indices of the granules."""
-    bits = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
-    return np.flatnonzero(np.unpackbits(bits).view(np.bool_))
+    octets = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+    places = np.flatnonzero(octets != 0)  # Few are, so this is quicker than to unpack all.
+    bits = np.flatnonzero(np.unpackbits(octets[places]).view(np.bool_))
+    return places[bits >> 3] * 8 + (bits & 7)

@@ -1,5 +1,6 @@
 """The results of a base, of which as many as is safe come from an earlier run."""
 
+import sys
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from zcbed.kernel.model import Kernel, Progress
 from zcbed.kernel.vmlinux import Vmlinux
 from zcbed.machine.block_plugin import block_library
 from zcbed.report.directory import make_directory, write_run
-from zcbed.report.journal import Executed
+from zcbed.report.journal import Entry, Executed
 from zcbed.report.model import KernelInfo, Result, Run
 from zcbed.schema import Record
 from zcbed.verdict.code_map import CodeMap
@@ -157,12 +158,15 @@ class Base:
             return
         self._progress("testing the base, and mapping the code that each test reaches")
         executed: dict[str, Executed] = {}
+
+        def keep(entry: Entry) -> None:
+            if entry.executed:
+                entry.executed.inherited = sys.intern(entry.executed.inherited)  # Many share it.
+                executed[entry.result.id] = entry.executed
+
         suite = replace(self._suite, plan=replace(self._suite.plan, plugins=(Mapper(text),)))
-        run = suite.run(
-            self.subject if keep_results else self.subject.beside("map"),
-            self._progress,
-            lambda entry: entry.executed and executed.setdefault(entry.result.id, entry.executed),
-        )
+        subject = self.subject if keep_results else self.subject.beside("map")
+        run = suite.run(subject, self._progress, keep)
         self._fresh = run if keep_results else None
         if not _is_whole(run):
             self._map = "the base did not finish its tests without an error"
