@@ -98,3 +98,4 @@ def locked_workspace(source: Source, recipe: Recipe, progress: Progress) -> Iter
             fcntl.flock(lock, fcntl.LOCK_EX)
         root.mkdir(exist_ok=True)
         yield Workspace(source.store, recipe, Make(root, recipe.toolchain, lock.fileno(), progress))
+        fcntl.flock(lock, fcntl.LOCK_UN)  # make's guard may outlive it by a moment.
