@@ -44,11 +44,11 @@ def declare_machine_options(add: AddOption) -> None:
 def declare_boot_options(add: AddOption) -> None:
     declare_kernel_options(add)
     _repeatable(add, "--append", "ARGS", "add to the kernel's command line")
+    declare_qemu_options(add)
+
+
+def declare_qemu_options(add: AddOption) -> None:
     add("--fresh-boot", action="store_true", help="boot each guest, and restore no saved one")
-    declare_accel_option(add)
-
-
-def declare_accel_option(add: AddOption) -> None:
     add(
         "--accel",
         choices=("auto", "kvm", "tcg"),

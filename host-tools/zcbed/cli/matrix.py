@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from zcbed.cli.options import progress
@@ -10,7 +11,7 @@ from zcbed.engine.plan import checked_jobs
 from zcbed.matrix.execution import Execution
 from zcbed.matrix.file import load_matrix
 from zcbed.matrix.plan import matrix_id, parse_shard, plan_cells, shard_of
-from zcbed.options import declare_accel_option
+from zcbed.options import declare_qemu_options
 from zcbed.report.directory import claimed, remove_earlier_run, write_reports
 from zcbed.report.overview import Overview, pair_names
 from zcbed.report.runset import MatrixInfo, RunSet, load_runs
@@ -35,13 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard", default="1/1", metavar="I/N", help="run only the Ith of N parts")
     add("--baseline", type=Path, metavar="DIR", help="fail only for regressions against this")
     add("--list", action="store_true", help="show the cells, and boot nothing")
-    declare_accel_option(add)
+    declare_qemu_options(add)
 
 
 def execute(args: argparse.Namespace) -> int:
     jobs = _jobs(args)
     index, count = parse_shard(args.shard)
     matrix = load_matrix(args.file, args.keyword)
+    options = replace(matrix.options, accel=args.accel, fresh_boot=args.fresh_boot)
+    matrix = replace(matrix, options=options)
     all_cells = plan_cells(matrix)
     cells = shard_of(all_cells, index, count)
     if args.list:
@@ -59,7 +62,7 @@ def execute(args: argparse.Namespace) -> int:
         claimed(Path(args.out or scratch).expanduser().absolute()) as out,
     ):
         remove_earlier_run(out, keep_files=True)
-        execution, notes = Execution(matrix, cells, args.accel, out, progress), []
+        execution, notes = Execution(matrix, cells, out, progress), []
         try:
             execution.run(jobs, list(args.worker))
         except KeyboardInterrupt:

@@ -33,9 +33,9 @@ _IDLE_ROUNDS_LIMIT = 3
 
 class Execution:
     def __init__(
-        self, matrix: Matrix, cells: Sequence[Cell], accel: str, out: Path, progress: Progress
+        self, matrix: Matrix, cells: Sequence[Cell], out: Path, progress: Progress
     ) -> None:
-        self._matrix, self._cells, self._accel = matrix, cells, accel
+        self._matrix, self._cells = matrix, cells
         self._out, self._progress = out, progress
         self._faults = KnownFaults(matrix.options.known_faults)
         self._kernels: dict[KernelRequest, Kernel] = {}
@@ -88,7 +88,7 @@ class Execution:
             for cell in cells:
                 self._finish(cell, None, {}, str(error))
             return
-        host = [self._accel]
+        host = [self._matrix.options.accel]
         with contextlib.suppress(ZcbedError):  # Only remote workers may have a QEMU.
             host.append(qemu_version(kernel))
         for cell in cells:
@@ -114,7 +114,7 @@ class Execution:
         matrix, cells = self._matrix, self._pending(variant)
         names = tuple(cell.topology for cell in cells)
         append = (variant.append,) if variant.append else ()
-        options = replace(matrix.options, kernel=variant.request, accel=self._accel, append=append)
+        options = replace(matrix.options, kernel=variant.request, append=append)
         plan = Plan(
             replace(options, topologies=names),
             matrix.keyword,
