@@ -31,7 +31,7 @@ class Memory(Record):
 
 
 class Base:
-    """A remembered result never excuses: unless both kernels pass, the base runs the test again."""
+    """A remembered result decides nothing: unless both kernels pass, the base runs the test."""
 
     def __init__(self, suite: Suite, subject: Subject, progress: Progress) -> None:
         self.subject = subject
@@ -92,8 +92,8 @@ class Base:
     def results_beside(self, after: Run, left_out: Container[str]) -> Run:
         results = self._usable(after) | self._fresh_results
         # A base that has only just stopped early would do so again.
-        complete = self._store and not self._memory
-        if not complete and (missing := _by_id(after).keys() - results.keys()):
+        just_tested = self._store and not self._memory
+        if not just_tested and (missing := _by_id(after).keys() - results.keys()):
             if not all(map(stands_alone, missing)):
                 missing |= {test.id for test in after.tests if not stands_alone(test.id)}
             self._progress(f"testing the base in the {len(missing)} tests that it must answer anew")
@@ -140,7 +140,7 @@ class Base:
     def describe_memory(self) -> str:
         if not self._reused:
             return ""
-        return f"The base's results of {self._reused} tests are remembered from {self._date}."
+        return f"Base: {self._reused} of its results remembered from {self._date}."
 
     @property
     def _date(self) -> str:
