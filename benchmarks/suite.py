@@ -8,6 +8,7 @@ from zcbed.net.topology import CORE_TOPOLOGIES
 
 ONE_TEST = "paths/test_copied_flag.py::test_ee_code_follows_the_path[virtio-tcp-ipv4-one]"
 TCPDUMP_TEST = "capture/test_tcpdump.py::test_tcpdump_turns_zerocopy_into_copied"
+DEBUG_KERNEL = ("--kernel", "debian-source:latest", "--patch", "fixes", "--profile", "debug")
 
 
 def run(*selection: str) -> Sample:
@@ -29,8 +30,12 @@ def device_tests() -> Sample:
 
 
 def debug_suite() -> Sample:
-    kernel = ("--kernel", "debian-source:6.12", "--profile", "debug")
-    return zcbed("run", *kernel, "--accel", "tcg")
+    """With its boots, as on a kernel that has just been built."""
+    return zcbed("run", *DEBUG_KERNEL, "--accel", "tcg", "--fresh-boot")
+
+
+def build_debug_kernel() -> Sample:
+    return zcbed("build", *DEBUG_KERNEL)
 
 
 # A guest is saved for the NICs and boot arguments of a selection, so each is run twice.
@@ -41,5 +46,5 @@ FIGURES = [
     Figure("core-suite", "paths and tcpdump on the 8 core topologies", 2, core_suite, core_suite),
     Figure("device-tests", "what the device and vhost tests add", 1.5, device_tests, device_tests),
     Figure("default-suite", "zcbed run", 2.2, run, run),
-    Figure("debug-suite", "zcbed run --profile debug", 25, debug_suite, debug_suite),
+    Figure("debug-suite", "zcbed run --profile debug", 25, debug_suite, build_debug_kernel),
 ]
