@@ -89,4 +89,5 @@ def marked(text: str) -> NDArray[np.intp]:
     octets = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
     places = np.flatnonzero(octets != 0)  # Few are, so this is quicker than to unpack all.
     bits = np.flatnonzero(np.unpackbits(octets[places]).view(np.bool_))
-    return places[bits >> 3] * 8 + (bits & 7)
+    indices: NDArray[np.intp] = places[bits >> 3] * 8 + (bits & 7)
+    return indices
