@@ -37,7 +37,9 @@ class EarlyConfirmation:
         after = entry.result
         before, function = self._base.expectation(after.id), after.id.partition("[")[0]
         spent = self.repeat or function in self._tried or len(self._tried) == _ATTEMPTS
-        if spent or not (first := regressed(before, after)):
+        # A remembered race may have been held in other functions, and so missed a known fault.
+        doubtful = after.reach and after.outcome == "known"
+        if spent or doubtful or not (first := regressed(before, after)):
             return
         self._tried.add(function)
         self._progress(printable(f"repeating {after.id} on both kernels"))
