@@ -28,7 +28,7 @@ from zcbed.report.runset import load_run
 
 TIMED_FAULT = "udp4-fallback-not-flagged"
 _SWITCH = re.compile(r"zcbed_fault\((\w+)\)")
-_WORD = re.compile(r"\w+")
+_WORD = re.compile(r"\b[A-Za-z_]\w*")
 
 
 def as_patch(fault: str) -> str:
@@ -36,6 +36,7 @@ def as_patch(fault: str) -> str:
     name, patch = fault.upper().replace("-", "_"), ""
     source = debian_tree(BASE.partition(":")[2], progress)
     seeded = (FAULTS / "0001-seeded-faults.patch").read_text().partition("\n-- \n")[0]
+    seeded = seeded.replace("#include <linux/zcbed_fault.h>", "")
     for part in re.split(r"(?m)^(?=diff --git )", seeded)[1:]:
         header, *hunks = re.split(r"(?m)^(?=@@ )", part)
         if own := [hunk for hunk in hunks if name in _SWITCH.findall(hunk)]:
@@ -47,7 +48,7 @@ def as_patch(fault: str) -> str:
                 hunk
                 for hunk in hunks
                 if hunk in own
-                or ("zcbed_fault" not in hunk and new_words & set(_WORD.findall(hunk)))
+                or (not _SWITCH.search(hunk) and new_words & set(_WORD.findall(hunk)))
             )
     return _SWITCH.sub(lambda switch: str(int(switch[1] == name)), patch)
 
