@@ -50,6 +50,21 @@ class Injection(Descriptor):
         self._set("failslab", {"probability": 0, "task-filter": 0})
         return call
 
+    def fail_copies(self, after: int, count: int, name: str, *arguments: Argument) -> Call:
+        """Make a call in which, `after` so many copies from or to user space, `count` fail."""
+        agent = self.process
+        with Descriptor(agent, agent.open(_MARK, os.O_WRONLY).result()) as mark:
+            settings = {"task-filter": 1, "space": after + 1, "times": count, "probability": 100}
+            self._set("fail_usercopy", settings)
+            agent.sync()  # One small batch, as above.
+            agent.post("write", mark.fd, b"1", 1)
+            call = agent.submit(name, *arguments)
+            # These make a copy too, and so use up the failures that are left.
+            disarming = [agent.submit("write", mark.fd, b"0", 1) for _ in range(count + 1)]
+            disarming[-1].result()
+        self._set("fail_usercopy", {"probability": 0, "task-filter": 0, "space": 0, "times": -1})
+        return call
+
     @contextlib.contextmanager
     def no_atomic_pages(self, min_order: int = 0) -> Iterator[None]:
         """Fail every allocation of pages that cannot wait, which is how skb_copy_ubufs() asks."""
