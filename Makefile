@@ -5,6 +5,7 @@ export PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := host-tools/install-packages
 SERIES := 5.10 6.1 6.12 latest
+PROPOSALS := zc-notification splice-pair splice-pair-direct
 
 .PHONY: run test test-full test-hosts lint bench mutation mutants exports docs venv for-run for-build for-test for-bench
 .NOTPARALLEL:
@@ -17,15 +18,19 @@ test: for-test lint
 	$(BIN)/zcbed run
 
 test-full: test
-	@$(INSTALL) arm64 test-full
+	@$(INSTALL) arm64 bpf test-full
 	$(BIN)/pytest host-tools/tests -q -m slow
 	$(BIN)/zcbed run --slow
 	for series in $(filter-out 6.12,$(SERIES)); do \
 		$(BIN)/zcbed run --kernel debian:$$series || exit; \
 	done
-	for patch in '' --patch=zc-notification --patch=splice-pair; do \
+	for patch in '' $(PROPOSALS:%=--patch=%); do \
 		$(BIN)/zcbed run --kernel debian-source:6.12 $$patch || exit; \
 		$(BIN)/zcbed run --kernel debian-source:6.12 $$patch --profile debug || exit; \
+	done
+	for series in $(PROPOSALS); do \
+		$(BIN)/zcbed race --kernel debian-source:6.12 --patch $$series || exit; \
+		$(BIN)/zcbed run --kernel debian-source:latest --patch $$series --slow proposals || exit; \
 	done
 
 test-hosts: for-run
@@ -48,6 +53,7 @@ bench: for-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 mutation: for-build
+	@$(INSTALL) bpf
 	$(BIN)/python benchmarks/mutation.py $(ARGS)
 
 mutants: for-build .venv/has-dev
@@ -69,7 +75,7 @@ for-test: venv
 	@$(INSTALL) run build test
 
 for-bench: venv
-	@$(INSTALL) run build bench
+	@$(INSTALL) run build bpf bench
 
 venv: .venv/has-zcbed
 

@@ -73,7 +73,8 @@ def load_faults() -> dict[str, Fault]:
 
 
 def attempt(fault: Fault, out: Path, keyword: str | None, function: str | None = None) -> Run:
-    races = RaceOptions((function,) if function else (), alone=True) if fault.build.races else None
+    is_race = fault.build.races or fault.function
+    races = RaceOptions((function,) if function else (), alone=True) if is_race else None
     append = (f"zcbed_fault={fault.name}",)
     options = SuiteOptions(fault.build.request(), append=append, out=out, races=races)
     return carry_out(Plan(options, keyword, stop_at_failure=True), lambda _: None)[0]

@@ -5,7 +5,7 @@ import functools
 from harness import Figure, Sample, zcbed
 from suite import ONE_TEST
 
-from zcbed.kernel.shipped import BASE
+from zcbed.kernel.shipped import BASE, PROPOSALS
 
 
 def run(series: str, *selection: str) -> Sample:
@@ -16,7 +16,7 @@ def added(series: str) -> Sample:
     """Start-up and the first boot are paid for by the rest of the suite."""
     name = ONE_TEST.partition("::")[2]
     alone = run(series, "-k", name)
-    together = run(series, "-k", f"{name} or {series.replace('-', '_')}")
+    together = run(series, "-k", f"{name} or {series.removesuffix('-direct').replace('-', '_')}")
     return Sample(together.seconds - alone.seconds, together.peak_bytes)
 
 
@@ -28,5 +28,5 @@ FIGURES = [
         functools.partial(added, series),
         functools.partial(run, series, ONE_TEST),
     )
-    for series in ("zc-notification", "splice-pair")
+    for series in PROPOSALS
 ]

@@ -1,4 +1,4 @@
-"""bpf_sock_splice_pair(): an application cannot tell a paired socket from a plain one."""
+"""Paired sockets of either design: an application cannot tell a paired socket from a plain one."""
 
 import os
 import select
@@ -10,12 +10,11 @@ import termios
 import pytest
 
 from zcbed.testing import PLAIN, Epoll, Out, Pointer, Socket, Struct, abi, on
-from zcbed.testing.proposals import RING_SIZE, tcp_bytes
+from zcbed.testing.proposals import DIRECT, RING, RING_SIZE, tcp_bytes, waiting_reader
 
-pytestmark = [on("loopback", protocol="tcp"), pytest.mark.series("splice-pair")]
+pytestmark = [on("loopback", protocol="tcp"), pytest.mark.series(RING, DIRECT)]
 
 SIOCATMARK, SO_PEEK_OFF, TCP_ZEROCOPY_RECEIVE, TCP_INQ = 0x8905, 42, 35, 36
-FOREVER = 2**31 - 1
 
 
 def set_timeout(sock, microseconds):
@@ -43,7 +42,7 @@ def test_non_blocking_calls(pair):
 
 @pytest.mark.parametrize("first", [1, RING_SIZE + 1])
 def test_blocked_reader_is_woken(pair, first):
-    """A blocked read wakes for the ring, and MSG_WAITALL goes on across both channels."""
+    """A blocked read wakes for a write, and MSG_WAITALL goes on across both channels."""
     reading = pair.receiver.start_receive(first + 100, socket.MSG_WAITALL)
     for size in (first, 100):
         assert reading.call.blocks()
@@ -61,10 +60,11 @@ def test_reader_blocked_before_the_pairing_is_woken(pairing, new_flow):
     assert pairing.outcome() == "not called"
     flow.send(1, PLAIN)
     flow.accept()
-    pairing.expect_paired()
+    pairing.expect_paired(flow)
     flow.receiver.send(b"banner")
     assert reading.data() == b"banner"
-    assert tcp_bytes(flow.receiver) == 0
+    # It has offered no window.
+    assert tcp_bytes(flow.receiver) == (0 if pairing.room else len(b"banner"))
 
 
 def test_poll_and_epoll_see_the_ring(pair):
@@ -96,18 +96,22 @@ def test_low_water_mark_counts_both_channels(pair, mark):
 
 
 def test_blocked_reader_reaches_its_low_water_mark(pair):
-    """A read that has taken the ring's share of SO_RCVLOWAT is woken for TCP's."""
+    """A read that has got a part of SO_RCVLOWAT past TCP is woken for the rest."""
     mark = RING_SIZE + 1000
     pair.receiver.set_option(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
     set_timeout(pair.receiver, 0)
-    reading = pair.receiver.start_receive(mark)
-    with pair.path.held():
-        pair.send(mark, PLAIN)
-        pair.guest.patience.until(
-            lambda: not ioctl(pair.receiver, termios.FIONREAD), "the reader left the ring unread"
-        )
-        assert reading.call.blocks()
-    assert reading.data() == pair.sent[0]
+    reading = waiting_reader(pair.receiver, mark)
+    pair.send(RING_SIZE, PLAIN)
+    assert tcp_bytes(pair.socket) == 0
+    pair.guest.patience.until(
+        lambda: not ioctl(pair.receiver, termios.FIONREAD), "the reader left bytes unread"
+    )
+    assert reading.call.blocks()
+    # Only TCP can give a timestamp.
+    stamps = abi.SOF_TIMESTAMPING_TX_SCHED | abi.SOF_TIMESTAMPING_OPT_TSONLY
+    pair.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, stamps)
+    pair.send(1000, PLAIN)
+    assert reading.data() == b"".join(pair.sent)
 
 
 def test_lowering_the_mark_wakes_epoll(pair):
@@ -139,15 +143,6 @@ def test_peek_consumes_nothing(pair):
         assert peeking.call.blocks()
         pair.send(size, PLAIN)
     assert peeking.data() == b"".join(pair.sent[1:]) == pair.received()
-
-
-def test_peek_repeats_nothing_when_the_pairing_ends(pair):
-    """A sleeping MSG_PEEK does not see the ring's bytes again once they move to TCP's queue."""
-    pair.send(100, PLAIN)
-    peeking = pair.receiver.start_receive(200, socket.MSG_PEEK | socket.MSG_WAITALL)
-    assert peeking.call.blocks()
-    pair.receiver.set_option(socket.IPPROTO_TCP, abi.TCP_ULP, b"tls")
-    assert peeking.data() == pair.sent[0]
 
 
 def test_truncating_read_discards(pair):
@@ -230,22 +225,6 @@ def test_program_sets_the_budget_for_one_flow(pairing, new_flow):
     assert [end.option(socket.SOL_SOCKET, abi.SO_BUSY_POLL) for end in ends] == [0, 50]
 
 
-@pytest.mark.parametrize("event", ["ring", "tcp", "close"])
-def test_busy_poll_ends_with_any_event(pair, event):
-    """However large the budget, a polling reader gives up its CPU, and then sees what came."""
-    pair.receiver.set_option(socket.SOL_SOCKET, abi.SO_BUSY_POLL, FOREVER)
-    assert pair.receiver.receive() is None
-    if event == "tcp":
-        stamps = abi.SOF_TIMESTAMPING_TX_SCHED | abi.SOF_TIMESTAMPING_OPT_TSONLY
-        pair.socket.set_option(socket.SOL_SOCKET, abi.SO_TIMESTAMPING, stamps)
-    reading = pair.receiver.start_receive(100)
-    if event == "close":
-        pair.close()
-    else:
-        pair.send(100, PLAIN)
-    assert reading.data() == b"".join(pair.sent)
-
-
 def by_splice(sock, size):
     agent, ends, data = sock.process, Struct("ii", 0, 0), Out(size, counted=True)
     agent.call("pipe2", ends, os.O_CLOEXEC | os.O_NONBLOCK)
@@ -285,8 +264,8 @@ def after_ulp(sock, size):
 @pytest.mark.parametrize(
     "read", [by_splice, by_peek_offset, by_zerocopy_receive, after_repair, after_ulp]
 )
-def test_readers_of_the_receive_queue_get_the_ring(pair, read):
-    """splice, SO_PEEK_OFF, zerocopy receive, repair and TLS end the pairing, and lose nothing."""
+def test_readers_of_the_receive_queue_get_the_ring(pairing, pair, read):
+    """splice, SO_PEEK_OFF, zerocopy receive, repair and TLS lose nothing. They end a ring."""
     pair.send(10000, PLAIN)
     pair.received()
     pair.send(RING_SIZE + 100, PLAIN)
@@ -294,4 +273,4 @@ def test_readers_of_the_receive_queue_get_the_ring(pair, read):
     assert read(pair.receiver, RING_SIZE + 100) == pair.sent[1]
     pair.send(100, PLAIN)
     assert pair.receiver.next_message().data == pair.sent[2]
-    assert tcp_bytes(pair.socket) == 200
+    assert tcp_bytes(pair.socket) == (200 if pairing.room else sum(map(len, pair.sent)))

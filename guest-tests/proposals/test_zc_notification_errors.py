@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from zcbed.testing import PLAIN, ControlMessage, Pointer, Struct, abi, ids, on
+from zcbed.testing import PLAIN, ControlMessage, Injection, Pointer, Struct, abi, ids, on
 from zcbed.testing.proposals import TYPES, Mailbox
 
 pytestmark = pytest.mark.series("zc-notification")
@@ -94,6 +94,22 @@ def test_absent_page_is_faulted_in(flow, mailbox):
     flow.queue_unmerged(4)
     mailbox.evict_rest()
     assert ids(mailbox.send(1000, PLAIN)) == [1, 0, 3, 2]
+
+
+@on("loopback", protocol="udp", family="ipv4")
+def test_failing_copies_are_not_retried_forever(trial, flow):
+    """If writing an element fails again and again, the call gives up and leaves it queued."""
+    injection, payload, gave_up = trial.keep(Injection(trial.guest)), flow.buffer(100), []
+    mailbox = Mailbox(trial, flow, "inline")
+    for after in range(10):
+        flow.send(100)
+        flow.settle()
+        call = injection.fail_copies(after, 8, "sendmsg", *mailbox.arguments(payload, PLAIN))
+        taken = mailbox.take()
+        assert len(taken + flow.completions()) == 1
+        if call.outcome() == "ok" and not taken:
+            gave_up.append(after)
+    assert gave_up
 
 
 @on("virtio")

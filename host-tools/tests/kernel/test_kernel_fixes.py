@@ -35,8 +35,9 @@ def test_wrong_debian_kernel_names_the_base(spec):
 def test_of_two_series_the_one_that_does_not_fit_is_named():
     both = ("--patch", "fixes", "--patch", "splice-pair")
     assert NEEDS_LATEST in refusal("build", "--kernel", "debian-source:6.12", *both)
+    both = ("--patch", "fixes", "--patch", "faults")
     message = refusal("build", "--kernel", "debian-source:latest", *both)
-    assert "the series splice-pair needs --kernel debian-source:6.12" in message
+    assert "the series faults needs --kernel debian-source:6.12" in message
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,19 @@ from commands import CHECKOUT, finish, results, start, zcbed
 from zcbed.kernel.shipped import BASE
 
 
+def series_of(name):
+    """A test of both splice designs counts as the ring's."""
+    if "splice_pair_direct" in name:
+        return "splice-pair-direct"
+    return "splice-pair" if "splice_pair" in name else "zc-notification"
+
+
 def test_they_skip_with_a_reason_and_boot_no_further_guest(debian):
     done = zcbed("run", "--jobs", "1", "--out", "out", "proposals")
     found = results("out").values()
     assert {result.outcome for result in found} == {"skip"}
     for result in found:
-        series = "splice-pair" if "splice_pair" in result.id else "zc-notification"
-        assert f"--patch {series} adds it" in result.message
+        assert f"--patch {series_of(result.id)} adds it" in result.message
     assert len(list(Path("out").glob("console*"))) == 1
     assert done.returncode == 2, "a run that executed nothing is not a pass"
 
@@ -23,7 +29,7 @@ def test_they_skip_with_a_reason_and_boot_no_further_guest(debian):
 def series_among(ids):
     files = {Path(test_id.partition("::")[0]) for test_id in ids}
     names = (file.name for file in files if file.parent.name == "proposals")
-    return {"splice-pair" if "splice_pair" in name else "zc-notification" for name in names}
+    return {series_of(name) for name in names}
 
 
 @pytest.mark.parametrize(
@@ -33,6 +39,10 @@ def series_among(ids):
         (("-k", "loopback and not vhost"), set()),
         (("-k", "zc_notification"), {"zc-notification"}),
         (("--kernel", BASE, "--patch", "splice-pair"), {"splice-pair"}),
+        (
+            ("--kernel", "debian-source:latest", "--patch", "splice-pair-direct"),
+            {"splice-pair", "splice-pair-direct"},
+        ),
         (
             ("--kernel", BASE, "--patch", CHECKOUT / "vm/patches/zc-notification"),
             {"zc-notification"},

@@ -19,7 +19,7 @@ MOVEMENTS: tuple[Method, ...] = ("8 sends", "8 iovecs", "zerocopy")
 BRIDGED = "veth-bridge"
 LOCAL_PATHS = ("lo", BRIDGED)
 LOCAL_SIZES = (1, 64, 1024, 4096, 16384, 65536)
-TRANSPORTS: tuple[Method, ...] = ("plain", "ring", "ring+poll", "smc")
+TRANSPORTS: tuple[Method, ...] = ("plain", "direct", "ring", "ring+poll", "smc")
 PATTERNS = ("request-response", "stream")
 
 
@@ -74,7 +74,7 @@ _ALL = (
     ),
     Benchmark(
         "splice-pair",
-        "request-response and streaming between local sockets: TCP, paired rings and SMC-D",
+        "request-response and streaming between local sockets: TCP, one copy, rings and SMC-D",
         _cases(path=LOCAL_PATHS, method=TRANSPORTS, pattern=PATTERNS, size=LOCAL_SIZES),
     ),
 )

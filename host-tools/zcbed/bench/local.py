@@ -1,4 +1,4 @@
-"""Two threads that talk across loopback or a bridge, by TCP, the paired rings or SMC-D."""
+"""Two threads that talk across loopback or a bridge, by TCP, as a pair or by SMC-D."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import errno_name
 from zcbed.guest.sockets import Socket, inet_address
 from zcbed.net.addresses import LOCALHOST, PEER, SENDER
-from zcbed.proposals.splice_pair import Pairing, tcp_bytes
+from zcbed.proposals.splice_pair import DIRECT, RING, Pairing, require_splice_pair, tcp_bytes
 from zcbed.zerocopy.trial import Trial
 
 BUSY_POLL_MICROSECONDS = 50
@@ -26,6 +26,7 @@ _ROUNDS, _TRANSACTIONS, _STREAM_BYTES, _STREAM_MESSAGES = 5, 100, 4 << 20, 2000
 _AF_SMC, _NETLINK_GENERIC = 43, 16
 _GENL_CONTROLLER, _FAMILY_ID, _FAMILY_NAME, _SMC_EID = 16, 1, 2, 1
 _GET_FAMILY, _SMC_ADD_UEID, _SMC_FLUSH_UEID = (bytes([command, 1, 0, 0]) for command in (3, 10, 12))
+_SERIES = {"direct": DIRECT, "ring": RING, "ring+poll": RING}
 _END = "iiqQQQ"
 
 
@@ -107,7 +108,10 @@ class LocalPath:
 
     def _connect(self, trial: Trial, case: Case) -> tuple[Socket, Socket]:
         family, ports = int(socket.AF_INET), (next(self._ports), next(self._ports))
-        pairing = Pairing(trial) if case.method in ("ring", "ring+poll") else None
+        pairing = None
+        if series := _SERIES.get(case.method):
+            require_splice_pair(self._guest, series)
+            pairing = Pairing(trial)
         if pairing and case.method == "ring+poll":
             for port in ports:
                 pairing.poll_on(port, BUSY_POLL_MICROSECONDS)
@@ -132,7 +136,7 @@ class LocalPath:
 @contextlib.contextmanager
 def _smc_loopback(guest: Guest) -> Iterator[None]:
     """Off s390, SMC-D needs an enterprise id, which both ends then share."""
-    guest.require("SMC", "SMC_LO")
+    guest.require("SMC", "DIBS_LO" if guest.has("DIBS") else "SMC_LO")
     with netlink.open_socket(guest.initial_namespace, _NETLINK_GENERIC) as sock:
         query = {_FAMILY_NAME: b"SMC_GEN_NETLINK\0"}
         answer = netlink.request(sock, _GENL_CONTROLLER, _GET_FAMILY, query)

@@ -14,7 +14,9 @@ BENCH_FILE = "bench.json"
 _SIZE_LIMIT = 64 << 20
 
 Meter = Literal["instructions", "time"]
-Method = Literal["copy", "zerocopy", "8 sends", "8 iovecs", "plain", "ring", "ring+poll", "smc"]
+Method = Literal[
+    "copy", "zerocopy", "8 sends", "8 iovecs", "plain", "direct", "ring", "ring+poll", "smc"
+]
 UNITS: dict[Meter, str] = {"instructions": "instructions", "time": "ns"}
 
 

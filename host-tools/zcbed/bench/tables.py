@@ -208,14 +208,15 @@ def _splice_pair(measurement: Measurement) -> Iterator[Table]:
                     for name in others
                     if name in quoted
                 )
-            ring = measurement.select(path=path, pattern=pattern, method="ring", size=size)
-            share = f"{1 - (ring[0].tcp_share or 0):.0%}" if ring else "-"
+            same = measurement.select(path=path, pattern=pattern, size=size)
+            paired = [row for row in same if row.case.method in ("direct", "ring")]
+            share = f"{1 - (paired[0].tcp_share or 0):.0%}" if paired else "-"
             ratios = (f"{ours[name][size]:.2f}" if name in ours else "-" for name in others)
             rows.append([str(size), f"{plain.system:.0f}", *ratios, share, theirs])
         yield Table(
             f"Speed against plain TCP, {pattern} on {path}, by {measurement.unit}; "
             f"theirs on bare metal ({papers.SPLICE_PAIR_SOURCE})",
-            ["bytes", f"plain, {measurement.unit}", *others, "bytes in the ring", "theirs"],
+            ["bytes", f"plain, {measurement.unit}", *others, "bytes past TCP", "theirs"],
             rows,
         )
 

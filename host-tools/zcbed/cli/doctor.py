@@ -53,6 +53,7 @@ def _findings() -> Iterator[tuple[str, Finding]]:
         "KVM": _kvm,
         "build tools": lambda: _packages("build"),
         "LLVM=1": lambda: _packages("llvm"),
+        "splice-pair": lambda: _packages("bpf"),
         "other inputs": lambda: _packages("inputs"),
         "arm64": lambda: _packages("arm64"),
     }

@@ -17,7 +17,7 @@ from zcbed.kernel.patches import read_series
 from zcbed.kernel.prebuilt import built_modules, load_kernel
 from zcbed.kernel.recipe import make_recipe
 from zcbed.kernel.record import FORMAT, save_kernel, saved_kernel
-from zcbed.kernel.shipped import series_bases, wrong_base
+from zcbed.kernel.shipped import LATEST, port_of, series_bases, wrong_base
 from zcbed.kernel.source import Source, debian_tree, local_tree
 from zcbed.kernel.spec import DebianSource, SourceTree, Spec, parse_spec
 from zcbed.kernel.touched import touched_functions
@@ -30,7 +30,7 @@ def build_kernel(
 ) -> Kernel:
     arch = request.architecture
     # The small inputs first: a typo should not wait for a download.
-    patches = read_series(request.patches, progress)
+    patches = read_series(ported(request).patches, progress)
     recipe = make_recipe(request, arch, (file for patch in patches for file in patch.fragments))
     compiler = recipe.toolchain.identity(btf=recipe.options.get("DEBUG_INFO_BTF") == "y")
     if request.coverage and request.make_options:
@@ -78,9 +78,27 @@ def patched_functions(request: KernelRequest, progress: Progress) -> set[str] | 
     """Those that the request's patches touch; None if that may be any."""
     spec = parse_spec(request)
     assert isinstance(spec, DebianSource | SourceTree), "only a source takes patches"
-    patches = read_series(request.patches)
+    patches = read_series(ported(request).patches)
     source = _open(spec, progress)
     return touched_functions(source.store, source.tree, _patched(source, spec, request, patches))
+
+
+def ported(request: KernelRequest) -> KernelRequest:
+    """With each shipped series in the form that fits the request's source."""
+    if not any(map(port_of, request.patches)):
+        return request
+    spec = parse_spec(request)
+    if isinstance(spec, SourceTree):
+        is_latest = LATEST.fits(_version(_open(spec, lambda _: None)))
+    else:
+        is_latest = spec == DebianSource(LATEST.debian)
+    patches = tuple(port_of(argument) or argument for argument in request.patches)
+    return replace(request, patches=patches) if is_latest else request
+
+
+def _version(source: Source) -> tuple[int, ...]:
+    makefile = source.store.read("cat-file", "blob", f"{source.tree}:Makefile")
+    return tuple(map(int, re.findall(r"(?m)^(?:VERSION|PATCHLEVEL) = (\d{1,9})", makefile)))
 
 
 def _open(spec: DebianSource | SourceTree, progress: Progress) -> Source:
@@ -97,11 +115,11 @@ def _patched(source: Source, spec: Spec, request: KernelRequest, patches: Sequen
     if not (bases := series_bases(request.patches)):
         return apply_patches(source.store, source.tree, patches)
     # A series may apply to another version and still not build there, which shows much later.
-    makefile = source.store.read("cat-file", "blob", f"{source.tree}:Makefile")
-    version = tuple(map(int, re.findall(r"(?m)^(?:VERSION|PATCHLEVEL) = (\d{1,9})", makefile)))
-    for name, base in bases.items():
-        if not base.fits(version):
-            raise wrong_base(name, base, f"{request.spec} is not {base}")
+    version = _version(source)
+    for name, choices in bases.items():
+        if not any(base.fits(version) for base in choices):
+            wanted = ", nor ".join(map(str, choices))
+            raise wrong_base(name, choices, f"{request.spec} is not {wanted}")
     try:
         return apply_patches(source.store, source.tree, patches)
     except ZcbedError as error:

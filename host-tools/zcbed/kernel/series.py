@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from zcbed.kernel.build import ported
 from zcbed.kernel.clone import NoSuchCommit, find_commit
 from zcbed.kernel.model import KernelRequest, Progress
 from zcbed.kernel.ordering import Patch
@@ -26,7 +27,8 @@ def base_request(request: KernelRequest) -> KernelRequest:
     """The same source and config without the patches."""
     spec = parse_spec(request)
     # Or the verdict would charge a series with the cost of the options that it needs.
-    request = replace(request, fragments=base_fragments(request.patches) + request.fragments)
+    needed = base_fragments(ported(request).patches)
+    request = replace(request, fragments=needed + request.fragments)
     if isinstance(spec, SourceTree) and spec.revision is None and find_image(spec.directory):
         # On its own the name would select the user's build, which has another config.
         return replace(request, spec=f"{spec.directory}@{WORKING_FILES}", patches=())
@@ -75,8 +77,9 @@ def series_steps(request: KernelRequest) -> list[Step]:
     """One step for each patch. The requests name files, so their `arguments()` can be typed."""
     steps = []
     files: tuple[str, ...] = ()
-    fragments = base_fragments(request.patches)
-    for patch in read_series(request.patches):
+    arguments = ported(request).patches
+    fragments = base_fragments(arguments)
+    for patch in read_series(arguments):
         files += (str(_as_file(patch)),)
         fragments = tuple(dict.fromkeys([*fragments, *map(str, patch.fragments)]))
         so_far = replace(request, patches=files, fragments=fragments + request.fragments)

@@ -9,6 +9,7 @@ from zcbed.resources import data_path
 
 BASE_VERSION = "6.12"
 BASE = f"debian-source:{BASE_VERSION}"
+PROPOSALS = ("zc-notification", "splice-pair", "splice-pair-direct")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Base:
 
 
 _USUAL_BASE = Base(BASE_VERSION, (6, 12))
-_BASES = {"fixes": Base("latest", (7, 3), or_later=True)}
+LATEST = Base("latest", (7, 3), or_later=True)
+_BASES = {"fixes": (LATEST,), **dict.fromkeys(PROPOSALS, (_USUAL_BASE, LATEST))}
 
 
 def shipped_series() -> dict[str, Path]:
@@ -38,7 +40,19 @@ def find_series(argument: str) -> Path | None:
     """A file or directory of that name comes first."""
     if argument and Path(argument).expanduser().exists():
         return None
-    return shipped_series().get(argument.strip().lower())
+    name = argument.strip().lower()
+    return shipped_series().get(name) or _ports().get(name)
+
+
+def port_of(argument: str) -> str | None:
+    """What names this series' own patches for the latest source, if it needs any."""
+    series = find_series(argument)
+    return port if series and (port := f"{series.name}/{LATEST.debian}") in _ports() else None
+
+
+def _ports() -> dict[str, Path]:
+    ports = {name: data_path(f"vm/patches/{name}/{LATEST.debian}") for name in PROPOSALS}
+    return {f"{name}/{port.name}": port for name, port in ports.items() if port.is_dir()}
 
 
 def base_fragments(arguments: Iterable[str]) -> tuple[str, ...]:
@@ -47,11 +61,14 @@ def base_fragments(arguments: Iterable[str]) -> tuple[str, ...]:
     return tuple(str(file) for file in files if file.is_file())
 
 
-def series_bases(arguments: Iterable[str]) -> dict[str, Base]:
+def series_bases(arguments: Iterable[str]) -> dict[str, tuple[Base, ...]]:
     """Of each shipped series among these `--patch` arguments."""
-    names = (series.name for series in map(find_series, arguments) if series)
-    return {name: _BASES.get(name, _USUAL_BASE) for name in names}
+    names = (argument.strip().lower() for argument in arguments if find_series(argument))
+    return {
+        name: (LATEST,) if name in _ports() else _BASES.get(name, (_USUAL_BASE,)) for name in names
+    }
 
 
-def wrong_base(series: str, base: Base, misfit: str) -> ZcbedError:
-    return ZcbedError(f"{misfit}; the series {series} needs --kernel debian-source:{base.debian}")
+def wrong_base(series: str, bases: Iterable[Base], misfit: str) -> ZcbedError:
+    sources = " or ".join(f"debian-source:{base.debian}" for base in bases)
+    return ZcbedError(f"{misfit}; the series {series} needs --kernel {sources}")

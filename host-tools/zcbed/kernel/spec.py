@@ -48,11 +48,11 @@ def parse_spec(request: KernelRequest) -> Spec:
     wants_build = request != KernelRequest(request.spec, arch=request.arch)
     spec = _parse(request.spec, wants_build)
     is_built = not isinstance(spec, DebianSource | SourceTree)
-    for name, base in series_bases(request.patches).items():
+    for name, bases in series_bases(request.patches).items():
         if is_built:
-            raise wrong_base(name, base, f"{request.spec} is already built")
-        if isinstance(spec, DebianSource) and spec.series != base.debian:
-            raise wrong_base(name, base, f"{request.spec} is the wrong base")
+            raise wrong_base(name, bases, f"{request.spec} is already built")
+        if isinstance(spec, DebianSource) and all(spec.series != base.debian for base in bases):
+            raise wrong_base(name, bases, f"{request.spec} is the wrong base")
     if wants_build and is_built:
         series = spec.series if isinstance(spec, DebianKernel) else "6.12"
         raise ZcbedError(

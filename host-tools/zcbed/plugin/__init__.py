@@ -15,7 +15,7 @@ from zcbed.plugin.testbed import TESTBED, Testbed
 _MARKERS = (
     "on(*topologies, protocol, family): the cells in which a test runs; see zcbed.testing.on",
     "boot(*arguments): run in a guest with these extra kernel arguments",
-    "series(name): a test of this experimental patch series, run only where that is asked for",
+    "series(*names): a test of these experimental series, run only where one is asked for",
     "slow(unless_named=False): run only with --slow, or also if --topology is given",
 )
 

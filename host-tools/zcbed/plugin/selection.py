@@ -49,7 +49,8 @@ def _is_meant_for(item: pytest.Item, kernel: KernelRequest) -> bool:
         return True
     given = {part.strip().lower() for patch in kernel.patches for part in Path(patch).parts}
     # `check --each` gives a series' patches as files of its own, but keeps its fragment.
-    return marker.args[0] in given | {Path(f).stem for f in kernel.fragments} or _is_named(item)
+    given |= {Path(fragment).stem for fragment in kernel.fragments}
+    return not given.isdisjoint(marker.args) or _is_named(item)
 
 
 def _is_named(item: pytest.Item) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from zcbed.errors import KernelFailure
+from zcbed.guest.arguments import Argument
 from zcbed.guest.guest import Guest
 from zcbed.guest.process import Call
 from zcbed.guest.sockets import ControlMessage, inet_address, message_header, pack_control
@@ -81,6 +82,11 @@ class Mailbox:
     def submit(self, payload: Buffer, flags: int = MSG_ZEROCOPY) -> Call:
         """Queue a sendmsg that offers the array. The ledger knows nothing of it yet."""
         return self._submit("sendmsg", [payload], flags | socket.MSG_DONTWAIT)
+
+    def arguments(self, payload: Buffer, flags: int = MSG_ZEROCOPY) -> tuple[Argument, ...]:
+        """Those of the same sendmsg by a 64-bit caller, for a race or a fault injection."""
+        headers = self._caller.headers([payload], self.control)
+        return self._sender.socket.fd, headers.address, flags | socket.MSG_DONTWAIT
 
     def offer(self, size: int, flags: int = MSG_ZEROCOPY) -> None:
         """Send so many bytes, and leave what that returns in the array."""

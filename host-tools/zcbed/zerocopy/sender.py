@@ -46,6 +46,10 @@ class Sender:
     def set_stored_option(self, level: int, name: int, value: bytes) -> None:
         """On an idle socket, set an option that takes option memory for good."""
         self.socket.set_option(level, name, value)
+        self.allow_option_memory()
+
+    def allow_option_memory(self) -> None:
+        """What the idle socket is charged with now is not a leak."""
         self._option_memory = self.socket.memory().optmem
 
     def buffer(self, content: bytes | int, offset: int = 0) -> Buffer:
