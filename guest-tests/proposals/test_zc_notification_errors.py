@@ -38,9 +38,13 @@ def owed(flow):
     flow.settle()
 
 
+def parses_late(flow):
+    """6.12's TCP looks at its state before the control messages, and their errors become EINVAL."""
+    return flow.protocol == "tcp" and flow.guest.kernel.version < (6, 13)
+
+
 def fault(flow, variant):
-    # tcp_sendmsg_locked() turns every error of a control message's handler into EINVAL.
-    return "EINVAL" if (flow.protocol, variant) == ("tcp", "address") else "EFAULT"
+    return "EINVAL" if variant == "address" and parses_late(flow) else "EFAULT"
 
 
 def message(variant, data):
@@ -122,8 +126,7 @@ def test_failed_send_loses_nothing(flow, owed, mailbox, variant, failure):
     else:
         flow.socket.process.call("shutdown", flow.socket.fd, socket.SHUT_WR)
     assert mailbox.submit(payload, PLAIN).outcome() == failure
-    # TCP looks at its state before it looks at the control messages.
-    handled = variant == "address" and (flow.protocol, failure) != ("tcp", "EPIPE")
+    handled = variant == "address" and not (failure == "EPIPE" and parses_late(flow))
     places = ids(mailbox.take()), ids(flow.completed_so_far())
     assert places == (([0], []) if handled else ([], [0]))
 
