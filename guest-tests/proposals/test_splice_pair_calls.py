@@ -221,6 +221,7 @@ def test_program_sets_the_budget_for_one_flow(pairing, new_flow):
     flow = new_flow(connect=False)
     pairing.poll_on(flow.peer_port, 50)
     flow.connect()
+    pairing.expect_paired(flow)
     ends = flow.socket, flow.receiver
     assert [end.option(socket.SOL_SOCKET, abi.SO_BUSY_POLL) for end in ends] == [0, 50]
 

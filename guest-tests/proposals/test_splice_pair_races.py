@@ -13,7 +13,7 @@ from zcbed.testing import Out, abi, inet_address, on
 from zcbed.testing.proposals import DIRECT, RING, tcp_bytes, waiting_reader
 from zcbed.testing.races import Operation, Step
 
-pytestmark = [on("loopback", protocol="tcp", family="ipv4"), pytest.mark.series(RING, DIRECT)]
+pytestmark = [on("loopback"), pytest.mark.series(RING, DIRECT)]
 
 FUNCTIONS = (
     *("tcp_pair_stop", "tcp_channel_flush", "tcp_pair_detach"),
@@ -53,8 +53,8 @@ class Connection:
 
 
 @pytest.fixture
-def connection(trial, pairing):
-    namespace, address = trial.path.sender, inet_address("127.0.0.1", trial.path.new_port())
+def connection(trial, path, pairing):
+    namespace, address = path.sender, inet_address("127.0.0.1", path.new_port())
     listener = trial.keep(namespace.socket(kind=socket.SOCK_STREAM))
     listener.queue_bind(address)
     listener.queue_deadline()
