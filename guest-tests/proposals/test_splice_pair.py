@@ -156,7 +156,8 @@ def test_stream_is_exact_on_two_cpus(pairing, new_flow, seed, directions, budget
     pairing.expect_paired(flow)
     flow.receiver.queue_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     ends = [(flow.socket, flow.receiver), (flow.receiver, flow.socket)][:directions]
-    streams = [start_stream(*end, 8 << 20, seed + cpu, cpu) for cpu, end in enumerate(ends)]
+    size = 8 << 20 if pairing.room else 512 << 10  # Without a ring, many writes stall.
+    streams = [start_stream(*end, size, seed + cpu, cpu) for cpu, end in enumerate(ends)]
     for call, _ in streams:
         call.result(10 * flow.guest.patience.hang_seconds)
     for _, job in streams:

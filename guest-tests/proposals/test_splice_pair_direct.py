@@ -29,6 +29,7 @@ def blocking_writes(sock, count):
 
 
 def pinned_pages(guest):
+    guest.write("/proc/sys/vm/stat_refresh", "1")  # Each CPU keeps a share to itself.
     counters = dict(map(str.split, guest.read("/proc/vmstat").splitlines()))
     return int(counters["nr_foll_pin_acquired"]) - int(counters["nr_foll_pin_released"])
 
