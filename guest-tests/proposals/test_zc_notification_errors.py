@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from zcbed.testing import PLAIN, ControlMessage, Pointer, Struct, abi, ids, on
+from zcbed.testing import PLAIN, ControlMessage, Injection, Pointer, Struct, abi, ids, on
 from zcbed.testing.proposals import TYPES, Mailbox
 
 pytestmark = pytest.mark.series("zc-notification")
@@ -38,9 +38,13 @@ def owed(flow):
     flow.settle()
 
 
+def parses_late(flow):
+    """6.12's TCP looks at its state before the control messages, and their errors become EINVAL."""
+    return flow.protocol == "tcp" and flow.guest.kernel.version < (6, 13)
+
+
 def fault(flow, variant):
-    # tcp_sendmsg_locked() turns every error of a control message's handler into EINVAL.
-    return "EINVAL" if (flow.protocol, variant) == ("tcp", "address") else "EFAULT"
+    return "EINVAL" if variant == "address" and parses_late(flow) else "EFAULT"
 
 
 def message(variant, data):
@@ -96,6 +100,22 @@ def test_absent_page_is_faulted_in(flow, mailbox):
     assert ids(mailbox.send(1000, PLAIN)) == [1, 0, 3, 2]
 
 
+@on("loopback", protocol="udp", family="ipv4")
+def test_failing_copies_are_not_retried_forever(trial, flow):
+    """If writing an element fails again and again, the call gives up and leaves it queued."""
+    injection, payload, gave_up = trial.keep(Injection(trial.guest)), flow.buffer(100), []
+    mailbox = Mailbox(trial, flow, "inline")
+    for after in range(10):
+        flow.send(100)
+        flow.settle()
+        call = injection.fail_copies(after, 8, "sendmsg", *mailbox.arguments(payload, PLAIN))
+        taken = mailbox.take()
+        assert len(taken + flow.completions()) == 1
+        if call.outcome() == "ok" and not taken:
+            gave_up.append(after)
+    assert gave_up
+
+
 @on("virtio")
 @pytest.mark.parametrize("failure", ["EFAULT", "EPIPE"])
 def test_failed_send_loses_nothing(flow, owed, mailbox, variant, failure):
@@ -106,8 +126,7 @@ def test_failed_send_loses_nothing(flow, owed, mailbox, variant, failure):
     else:
         flow.socket.process.call("shutdown", flow.socket.fd, socket.SHUT_WR)
     assert mailbox.submit(payload, PLAIN).outcome() == failure
-    # TCP looks at its state before it looks at the control messages.
-    handled = variant == "address" and (flow.protocol, failure) != ("tcp", "EPIPE")
+    handled = variant == "address" and not (failure == "EPIPE" and parses_late(flow))
     places = ids(mailbox.take()), ids(flow.completed_so_far())
     assert places == (([0], []) if handled else ([], [0]))
 
