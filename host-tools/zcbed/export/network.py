@@ -30,7 +30,6 @@ _PLUG_ACTIONS = {
     holds.RELEASE_ONE: "release",
     holds.RELEASE_INDEFINITE: "release_indefinite",
 }
-_LINK_NUMBERS = {41: "gso_max_size", 63: "gso_ipv4_max_size"}
 _IFLA_ADDRESS, _IFLA_MASTER = 1, 10
 _station_lines: set[str] = set()
 
@@ -165,8 +164,6 @@ def _change(
             words += ["address", data.hex(":")]
         elif kind == _IFLA_MASTER:
             words += ["master", TAPE.devices[struct.unpack("I", data)[0]]]
-        elif kind in _LINK_NUMBERS:
-            words += [_LINK_NUMBERS[kind], str(struct.unpack("I", data)[0])]
         else:
             TAPE.obstacle(f"sets attribute {kind} of {device.name}, which `ip` cannot")
     TAPE.command(device.namespace, "ip", "link", "set", device.name, *words)
@@ -188,14 +185,14 @@ def _qdisc(gate: Gate, verb: str, rest: str, **details: Any) -> None:
 @translates(Gate, "__init__")
 def _gate(make: Callable[[], None], gate: Gate, device: Device) -> None:
     quietly(make)
-    bands = " ".join(str(min(priority, 2)) for priority in range(16))
+    bands = " ".join(map(str, holds.PRIOMAP))
     _qdisc(gate, "replace", f"root handle 1: prio priomap {bands}", needed_by=r" plug ")
 
 
 @translates(Gate, "plug")
 def _plug(plug: Callable[[], None], gate: Gate, lane: Lane, action: int) -> None:
     if new := lane not in gate._plugged:
-        _qdisc(gate, "add", f"parent 1:{lane + 1} plug limit {1 << 30}")
+        _qdisc(gate, "add", f"parent 1:{lane + 1} plug limit {holds.ROOM}")
     quietly(plug)
     if not (new and action == holds.BUFFER):  # A new plug holds already.
         _qdisc(gate, "change", f"parent 1:{lane + 1} plug {_PLUG_ACTIONS[action]}")

@@ -29,6 +29,7 @@ class Lane(enum.IntEnum):
 
 _BYPASS_BAND = 2
 """The other two lanes have the `prio` band of their own number."""
+PRIOMAP = tuple(min(priority, _BYPASS_BAND) for priority in range(16))
 ALWAYS_PASSES = _PRIO + _BYPASS_BAND + 1
 """An SO_PRIORITY that names the bypass's class, so that neither map nor filter is asked."""
 
@@ -49,8 +50,7 @@ class Gate:
         self._device = device
         self._index = device.index
         self._socket = netlink.open_socket(device.namespace)
-        bands = (min(priority, _BYPASS_BAND) for priority in range(16))
-        options = struct.pack("i16B", _BYPASS_BAND + 1, *bands)
+        options = struct.pack("i16B", _BYPASS_BAND + 1, *PRIOMAP)
         self._root = self._header(_PRIO, _ROOT)
         self._change(self._root, "prio", options, netlink.CREATE | netlink.REPLACE)
         self._plugged: set[Lane] = set()
