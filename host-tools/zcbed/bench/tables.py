@@ -196,27 +196,27 @@ def speed_ups(measurement: Measurement, path: str, pattern: str) -> dict[str, di
 
 
 def _splice_pair(measurement: Measurement) -> Iterator[Table]:
-    others = TRANSPORTS[1:]
     for path, pattern in itertools.product(LOCAL_PATHS, PATTERNS):
         ours, rows = speed_ups(measurement, path, pattern), []
+        measured = [name for name in TRANSPORTS if name in ours]
         for plain in measurement.select(path=path, pattern=pattern, method="plain"):
             size, quoted = plain.case.size, papers.SPLICE_PAIR[path]
             theirs = papers.SPLICE_PAIR_REMARKS.get((path, pattern, size), "-")
             if (pattern, size) == ("request-response", 1024):
                 theirs = ", ".join(
                     f"{quoted[name] / quoted['plain']:.1f} {name}"
-                    for name in others
+                    for name in TRANSPORTS[1:]
                     if name in quoted
                 )
             same = measurement.select(path=path, pattern=pattern, size=size)
             paired = [row for row in same if row.case.method in ("direct", "ring")]
             share = f"{1 - (paired[0].tcp_share or 0):.0%}" if paired else "-"
-            ratios = (f"{ours[name][size]:.2f}" if name in ours else "-" for name in others)
+            ratios = (f"{ours[name][size]:.2f}" for name in measured)
             rows.append([str(size), f"{plain.system:.0f}", *ratios, share, theirs])
         yield Table(
             f"Speed against plain TCP, {pattern} on {path}, by {measurement.unit}; "
             f"theirs on bare metal ({papers.SPLICE_PAIR_SOURCE})",
-            ["bytes", f"plain, {measurement.unit}", *others, "bytes past TCP", "theirs"],
+            ["bytes", f"plain, {measurement.unit}", *measured, "bytes past TCP", "theirs"],
             rows,
         )
 
