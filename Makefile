@@ -30,7 +30,8 @@ test-full: test
 	done
 	for series in $(PROPOSALS); do \
 		$(BIN)/zcbed race --kernel debian-source:6.12 --patch $$series || exit; \
-		$(BIN)/zcbed run --kernel debian-source:latest --patch $$series --slow proposals || exit; \
+		$(BIN)/zcbed run --kernel debian-source:latest --patch $$series --profile debug --slow \
+			proposals || exit; \
 	done
 
 test-hosts: for-run

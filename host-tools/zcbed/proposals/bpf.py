@@ -64,7 +64,8 @@ class Program(Descriptor):
         fields = (kind, count, Pointer(code), Pointer("GPL"), 1, log.size, Pointer(log))
         call = _bpf(process, _PROG_LOAD, "IIPPIIP", *fields)
         if call.status() < 0:
-            lines = log.data.partition(b"\0")[0].decode(errors="replace").splitlines()[-4:]
+            # Recent verifiers follow the cause with paragraphs of advice.
+            lines = log.data.partition(b"\0")[0].decode(errors="replace").splitlines()[-40:]
             raise KernelFailure("\n".join([f"BPF_PROG_LOAD: {call.outcome()}", *lines]))
         super().__init__(process, call.result())
 

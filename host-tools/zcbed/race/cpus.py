@@ -70,8 +70,10 @@ class Cpus:
 
     def _hurry_softirqs(self) -> None:
         """So an operation includes the softirqs that it raises, and its return is a barrier."""
-        # To the scheduler, a thread that is held has used up its share.
-        self.guest.write("/proc/sys/kernel/sched_rt_runtime_us", "-1")
+        # A thread that is held uses up its share, where the scheduler still throttles. Elsewhere
+        # the sysctl is left alone: with isolcpus and no cpusets it makes 7.3's lockdep warn.
+        if self.guest.kernel.version < (6, 12) or self.guest.has("RT_GROUP_SCHED"):
+            self.guest.write("/proc/sys/kernel/sched_rt_runtime_us", "-1")
         missing = {f"ksoftirqd/{cpu}" for cpu in (HELD_CPU, OTHER_CPU)}
         for thread in range(2, _EARLY_THREADS):
             with contextlib.suppress(GuestError):
