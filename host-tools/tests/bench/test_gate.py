@@ -25,7 +25,7 @@ def changed(index, phase, factor):
     return measurement
 
 
-@pytest.mark.parametrize("file", [STORED, STORED.with_name("bench-v2.json")])
+@pytest.mark.parametrize("file", [STORED.with_name(f"bench-v{n}.json") for n in (1, 2, 3)])
 def test_each_version_is_read_whole(file):
     stored = json.loads(file.read_text())
     read = json.loads(load_measurement(file).model_dump_json(exclude_unset=True))

@@ -76,10 +76,11 @@ def test_what_the_base_did_earlier_changes_nothing_but_through_a_repeat():
             assert change == right
 
 
-@pytest.mark.parametrize("ending", ["error", None])
-def test_a_base_that_erred_or_stopped_is_not_remembered(ending):
+@pytest.mark.parametrize(("ending", "cause"), [("error", "an error in b"), (None, "did not run")])
+def test_a_base_that_erred_or_stopped_is_not_remembered(ending, cause, capsys):
     sound = {"a": "pass", "b": "pass"}
     assert check({"a": "pass", "b": ending}, sound)[1] == ["a", "b"]
+    assert cause in capsys.readouterr().out
     assert check(sound, sound)[1] == ["a", "b"]
     assert check(sound, sound)[1] == []
 

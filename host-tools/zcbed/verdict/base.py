@@ -15,6 +15,7 @@ from zcbed.machine.block_plugin import block_library
 from zcbed.report.directory import make_directory, write_run
 from zcbed.report.journal import Entry, Executed
 from zcbed.report.model import KernelInfo, Result, Run
+from zcbed.report.text import abridged, printable
 from zcbed.schema import Record
 from zcbed.verdict.code_map import CodeMap
 from zcbed.verdict.order import Order, cannot_tell, order_for
@@ -72,6 +73,10 @@ class Base:
         self._expected = self._fresh_results = _by_id(self._fresh)
         self._memory = None
         self._remember(self._fresh)
+        if not _is_whole(self._fresh):
+            errors = [test.id for test in self._fresh.tests if test.outcome == "error"]
+            cause = f"an error in {abridged(errors)}" if errors else "tests that did not run"
+            self._progress(printable(f"the base is not remembered, because of {cause}"))
 
     def order_for(self, patched: Kernel) -> Order:
         if isinstance(self._map, str):
