@@ -3,8 +3,6 @@
 import itertools
 import random
 import socket
-import struct
-import time
 
 import pytest
 
@@ -24,12 +22,6 @@ def expect_completion_at(peer, end):
     peer.expect_completed()
     peer.acknowledge(end)
     assert peer.completions() == [Completion(0, 0, copied=False)]
-
-
-def least_round_trip(peer):
-    """tcpi_min_rtt, in seconds."""
-    info = peer.socket.option_bytes(socket.IPPROTO_TCP, socket.TCP_INFO, 152)
-    return struct.unpack_from("I", info, 148)[0] / 1e6
 
 
 def await_resent(peer, offset, data):
@@ -116,9 +108,10 @@ def test_repaired_queue_is_shared_until_its_ack(trial, cell):
     assert peer.socket.receive(5 * MSS, socket.MSG_PEEK).data == new
     peer.socket.set_option(socket.IPPROTO_TCP, abi.TCP_REPAIR, REPAIR_OFF_SILENTLY)
     assert peer.segments() == []
-    # Repaired data counts as retransmitted, and RACK ignores a SACK of such within the least RTT.
-    time.sleep(least_round_trip(peer))
-    peer.acknowledge(0, sack=[(MSS, 5 * MSS)])
+    # RACK ignores a SACK of repaired data within the least RTT, but never one of new data.
+    peer.send(MSS, PLAIN)
+    peer.path.barrier()
+    peer.acknowledge(0, sack=[(MSS, 6 * MSS)])
     await_resent(peer, 0, new)
     expect_completion_at(peer, 5 * MSS)
 
