@@ -94,3 +94,13 @@ def test_refusal(tree, tmp_path, monkeypatch, capfd, installed, words, message):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     assert main(["build", "--kernel", str(tree), "--make-option", *words.split()]) == 2
     assert message in capfd.readouterr().err
+
+
+def test_a_compiler_that_kconfig_finds_too_old_is_named_with_the_remedy(tree, capfd):
+    said = ["*** C compiler is too old.", "***   Yours: 14.0.6", "***   Minimum: 17.0.1"]
+    refusal = "".join(f"\t@echo '{line}'\n" for line in ("***", *said, "***")) + "\t@false\n"
+    commit(
+        tree, "Refuse", {"Makefile": MAKEFILE.replace("tinyconfig:\n", f"tinyconfig:\n{refusal}")}
+    )
+    assert main(["build", "--kernel", str(tree)]) == 2
+    assert "\n".join([*said, "--make-option names another"]) in capfd.readouterr().err

@@ -31,6 +31,7 @@ _ERRORS = (
     r"\b[Ee]rror: |^ERROR: |undefined reference|multiple definition|not found$|syntax error",
     r"\*\*\* ",
 )
+_TOO_OLD = re.compile(r"(?m)^\*\*\* .* is too old.*\n(?:\*\*\* .*\n)*")
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class Make:
 
 def first_error(log: str) -> str:
     """The first error, with the source lines that the compiler quotes below it."""
+    if found := _TOO_OLD.search(log):
+        return f"{found[0]}--make-option names another, as in CC=gcc-14 or LLVM=-19."
     for pattern in _ERRORS:
         if found := re.search(rf"(?m)^(?=.*?(?:{pattern})).*(\n +\d* \|.*)*", log):
             return found[0]
