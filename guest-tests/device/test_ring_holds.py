@@ -10,6 +10,7 @@ RINGS = (
     *("virtio-multiqueue", "virtio-small-ring", "virtio-no-napi-tx"),
     *INTEL,
 )
+UIO_MAXIOV = 1024  # sendmmsg() takes no more, and some builds of QEMU have rings as large.
 
 
 @on(*RINGS)
@@ -39,10 +40,12 @@ def test_full_ring_loses_nothing(flow, trial):
     count = flow.path.nic_device.tx_ring_size() + 20
     trial.limit_option_memory(4 << 20)
     pool = flow.buffer(300 * count)
+    messages = [pool[start : start + 300] for start in range(0, len(pool), 300)]
     # The default qdisc may drop what has waited for long.
     flow.path.held().release()
     with flow.device_held():
-        flow.send_batch([pool[start : start + 300] for start in range(0, len(pool), 300)])
+        for first in range(0, count, UIO_MAXIOV):
+            flow.send_batch(messages[first : first + UIO_MAXIOV])
         assert flow.completed_so_far() == []
     assert flow.path.in_order(ids(flow.completions())) == list(range(count))
     assert flow.received() == b".." + pool.data
@@ -50,10 +53,12 @@ def test_full_ring_loses_nothing(flow, trial):
 
 @on("virtio-plain-ring", "virtio-small-ring", *INTEL, protocol="udp", family="ipv4")
 @pytest.mark.parametrize("share", [0.3, 0.7, 1], ids=["few", "many", "most"])
-def test_full_ring_keeps_room_for_the_largest_packet(flow, share):
+def test_full_ring_keeps_room_for_the_largest_packet(flow, trial, share):
     """However many descriptors its packets take, the queue stops before one fails to fit."""
     fragments = int(share * flow.guest.max_skb_frags)
-    pieces, count = flow.memory.scattered(fragments, 1000 // fragments), 80
+    pieces = flow.memory.scattered(fragments, 1000 // fragments)
+    count = max(80, flow.path.nic_device.tx_ring_size() // fragments)
+    trial.limit_option_memory(4 << 20)
     flow.path.held().release()
     with flow.device_held():
         flow.send_each([pieces] * count)
@@ -99,5 +104,6 @@ def test_packets_across_the_end_of_the_ring_are_held_like_any(flow):
 def test_busy_ring_wraps_without_loss(flow):
     """Buffers that are reused at once stay intact through every wrap of a ring's counters."""
     # Only a split ring counts beyond its size, to 16 bits.
-    count = 66_000 if flow.path.topology.name == "virtio" else 2000
+    is_split = flow.path.topology.name == "virtio"
+    count = 66_000 if is_split else 8 * flow.path.nic_device.tx_ring_size()
     assert sorted(ids(flood(flow, count, size=256))) == list(range(count))

@@ -126,7 +126,7 @@ def test_xdp_full_completion_ring_stops_the_sending(trial, path, pieces):
 
 def overfill_the_device(trial, path, check, pieces):
     count = path.nic_device.tx_ring_size() + 20
-    xsk = XdpSocket(trial, multi_buffer=pieces > 1, entries=1024)
+    xsk = XdpSocket(trial, multi_buffer=pieces > 1, entries=1 << (count * pieces).bit_length())
     xsk.socket.queue_option(socket.SOL_SOCKET, abi.SO_SNDBUFFORCE, 64 << 20)
     packets = [xsk.packet(*[60] * pieces) for _ in range(count)]
     with xsk.device_held():
