@@ -18,7 +18,8 @@ MIRROR = 1
 
 def expect_completion_at(peer, end):
     """The only send is pending until byte `end`."""
-    peer.acknowledge_up_to(end - 1)
+    # In recovery, TCP sends what this ACK leaves at once.
+    peer.acknowledge_up_to(end - peer.path.least_shared)
     peer.expect_completed()
     peer.acknowledge(end)
     assert peer.completions() == [Completion(0, 0, copied=False)]
