@@ -45,7 +45,8 @@ def inside(root: Path, *command: str) -> list[str]:
     return [
         *(str(find_tool("bwrap")), "--die-with-parent", "--unshare-pid", "--bind", str(root), "/"),
         *("--proc", "/proc", "--dev", "/dev", "--ro-bind", "/sys", "/sys", "--chdir", "/zcbed"),
-        *("--dev-bind-try", "/dev/net/tun", "/dev/net/tun", "--chmod", "1777", "/dev/shm"),
+        *("--dir", "/dev/net", "--dev-bind-try", "/dev/net/tun", "/dev/net/tun"),
+        *("--chmod", "1777", "/dev/shm"),
         *("--ro-bind", "/etc/resolv.conf", "/etc/resolv.conf"),
         *("env", "-i", "HOME=/root", "PATH=/usr/bin:/usr/sbin", "LANG=C.UTF-8", *proxies),
         *command,

@@ -3,11 +3,12 @@
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from commands import CHECKOUT, ONE_TEST, with_stand_in, zcbed
+from commands import CHECKOUT, ONE_TEST, finish, start, with_stand_in, zcbed
 from fake_kernels import bzimage, kernel, write
 from scripted_runs import result, run_of
 
@@ -99,6 +100,18 @@ APPARMOR = {"proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1\n"}
 def test_cause_of_refused_taps(tmp_path, monkeypatch, uid, files, complaint, remedy):
     monkeypatch.setattr(os, "geteuid", lambda: uid)
     assert remedy in tap_remedy(complaint, write(tmp_path, files))
+
+
+def test_a_directory_that_hides_the_tun_device_is_named(tmp_path):
+    (write(tmp_path, TUN) / "dev/net").chmod(0)
+    script = (
+        "import sys, pathlib; from zcbed.machine.refusals import tap_remedy;"
+        "print(tap_remedy('', pathlib.Path(sys.argv[1])))"
+    )
+    powerless = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
+    done = finish(start(*powerless, sys.executable, "-c", script, tmp_path))
+    (tmp_path / "dev/net").chmod(0o755)
+    assert "chmod 755 /dev/net" in done.stdout
 
 
 @pytest.mark.parametrize("taps", [True, False])

@@ -26,7 +26,9 @@ def tap_remedy(complaint: str, root: Path = Path("/")) -> str:
         return ""
 
     tun, privileged = root / "dev/net/tun", os.geteuid() == 0
-    if not tun.exists():
+    if os.path.exists(tun.parent) and not os.access(tun.parent, os.X_OK):
+        return "you may not enter /dev/net: sudo chmod 755 /dev/net"
+    if not os.path.exists(tun):
         return "there is no /dev/net/tun: modprobe tun, or give a container --device /dev/net/tun"
     if not os.access(tun, os.R_OK | os.W_OK):
         return "you may not open /dev/net/tun: sudo chmod 666 /dev/net/tun"
