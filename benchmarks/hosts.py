@@ -35,6 +35,7 @@ rm -r /usr/bin/apt* /usr/bin/dpkg* /etc/apt /etc/dpkg /usr/lib/apt /var/lib/apt 
     /usr/share/keyrings /etc/debian_version /etc/os-release /usr/lib/os-release /etc/ld.so.c*
 cp -al /usr/sbin/. /usr/bin; cp -aln /usr/lib/x86_64-linux-gnu/. /usr/lib
 ln -sf ../lib/ld-linux-x86-64.so.2 /usr/lib64
+sed -i s,/x86_64-linux-gnu/,/,g /usr/lib/libc.so
 rm -r /usr/sbin /usr/lib/x86_64-linux-gnu; busybox ln -s bin /usr/sbin
 """
 
