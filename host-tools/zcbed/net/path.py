@@ -13,6 +13,7 @@ from zcbed.guest.guest import Guest
 from zcbed.guest.namespace import Namespace
 from zcbed.guest.process import GuestError
 from zcbed.guest.sockets import Socket, inet_address
+from zcbed.kernel.arch import X86_64
 from zcbed.machine.chips import E1000, E1000E, VIRTIO_NET
 from zcbed.machine.fabric import Nic
 from zcbed.machine.registers import Registers
@@ -136,6 +137,8 @@ class NetworkPath:
     def nic_unplugged(self) -> Iterator[None]:
         """Take the NIC out of the machine. Afterwards a new one is in its slot, and bound."""
         guest, nic = self.guest, self._own_nic()
+        if guest.kernel.architecture is not X86_64:
+            raise MissingFeature("only QEMU's x86_64 machine can unplug a NIC")
         guest.require("HOTPLUG_PCI_ACPI")
         qemu, bound = guest.qemu, f"/sys/bus/pci/devices/{nic.pci_address}/driver"
 
