@@ -129,6 +129,7 @@ def test_last_line_says_whether_virtio_net_was_skipped(taps):
     [
         ("echo '[    0.1] Kernel panic - not syncing: only on KVM'", False),
         ("echo 'failed to initialize kvm'; exit 1", True),
+        ("echo '[    0.1] slowly, and then KVM stops'; exec sleep 60", True),
     ],
 )
 def test_only_broken_kvm_is_followed_by_emulation(fake, tmp_path, monkeypatch, under_kvm, emulated):
@@ -137,6 +138,9 @@ def test_only_broken_kvm_is_followed_by_emulation(fake, tmp_path, monkeypatch, u
     monkeypatch.setattr(boot, "staged_root", lambda _: write(tmp_path, {boot.CPU_FEATURES: ""}))
     monkeypatch.setattr(boot, "make_fabric", lambda _: HubFabric(""))
     monkeypatch.setattr(boot, "kvm_obstacle", lambda _: None)
+    if "KVM stops" in under_kvm:
+        monkeypatch.setattr(boot, "_KVM_DEADLINE", 0)
+        monkeypatch.setattr(boot.Qemu, "command", lambda *_: {"status": "internal-error"})
     with pytest.raises(ZcbedError if emulated else boot.BootFailure):
         boot.Boot(fake, boot.MachineSpec(), Patience(1), Path("log")).finish()
     first, *rest = Path("log").read_text().splitlines()

@@ -150,7 +150,8 @@ class Boot:
         except GuestLost:
             self._qemu.wait_for_exit(1)
         if re.search(r"(?m)^(\[ *\d+\.\d+\]|PANIC: early)|Kernel panic", self._qemu.console):
-            return None
+            # A KVM that crawls comes late to the instruction that it cannot emulate.
+            return _kvm_verdict() if self._kvm_stops(self._deadline - time.monotonic()) else None
         # Silence may be this kernel's fault, and says nothing about others.
         return _kvm_verdict() if self._qemu.disturbance() else _kvm_verdict(self._kernel)
 
@@ -200,7 +201,8 @@ class Boot:
             splat = find_splat(console) or ""
             log = f"{before}\n{splat}" if splat.startswith("Kernel panic") else splat
             raise BootFailure("the kernel panicked during boot", log)
-        raise ZcbedError(f"{what} ({self.accel}); the console ends with:\n{last_lines(console)}")
+        accel = "kvm; try --accel tcg" if self.accel == "kvm" else self.accel
+        raise ZcbedError(f"{what} ({accel}); the console ends with:\n{last_lines(console)}")
 
 
 def run_without_agent(
