@@ -6,8 +6,10 @@ BIN := .venv/bin
 INSTALL := host-tools/install-packages
 SERIES := 5.10 6.1 6.12 latest
 PROPOSALS := zc-notification splice-pair splice-pair-direct
+FULL := test-tools test-released test-built $(PROPOSALS:%=test-%)
 
-.PHONY: run test test-full test-hosts lint bench mutation mutants quick-faults exports docs venv for-run for-build for-test for-bench
+.PHONY: run test test-full $(FULL) test-hosts lint bench mutation mutants quick-faults exports docs
+.PHONY: venv for-run for-build for-test for-full for-bench
 .NOTPARALLEL:
 
 run: for-run
@@ -17,22 +19,26 @@ test: for-test lint
 	$(BIN)/pytest host-tools/tests -q -m 'not slow' -n 2 --durations=10
 	$(BIN)/zcbed run
 
-test-full: test
-	@$(INSTALL) arm64 bpf test-full
-	$(BIN)/pytest host-tools/tests -q -m slow
+test-full: test $(FULL)
+
+test-tools: for-full
+	$(BIN)/pytest host-tools/tests -q -m slow $(ARGS)
+
+test-released: for-run
 	$(BIN)/zcbed run --slow
 	for series in $(filter-out 6.12,$(SERIES)); do \
 		$(BIN)/zcbed run --kernel debian:$$series || exit; \
 	done
-	for patch in '' $(PROPOSALS:%=--patch=%); do \
-		$(BIN)/zcbed run --kernel debian-source:6.12 $$patch || exit; \
-		$(BIN)/zcbed run --kernel debian-source:6.12 $$patch --profile debug || exit; \
-	done
-	for series in $(PROPOSALS); do \
-		$(BIN)/zcbed race --kernel debian-source:6.12 --patch $$series || exit; \
-		$(BIN)/zcbed run --kernel debian-source:latest --patch $$series --profile debug --slow \
-			proposals || exit; \
-	done
+
+test-built: for-full
+	$(BIN)/zcbed run --kernel debian-source:6.12
+	$(BIN)/zcbed run --kernel debian-source:6.12 --profile debug
+
+$(PROPOSALS:%=test-%): test-%: for-full
+	$(BIN)/zcbed run --kernel debian-source:6.12 --patch $*
+	$(BIN)/zcbed run --kernel debian-source:6.12 --patch $* --profile debug
+	$(BIN)/zcbed race --kernel debian-source:6.12 --patch $*
+	$(BIN)/zcbed run --kernel debian-source:latest --patch $* --profile debug --slow proposals
 
 test-hosts: for-run
 	@$(INSTALL) hosts
@@ -77,6 +83,9 @@ for-build: venv
 
 for-test: venv
 	@$(INSTALL) run build test
+
+for-full: for-test .venv/has-dev
+	@$(INSTALL) arm64 bpf test-full
 
 for-bench: venv
 	@$(INSTALL) run build bpf bench
