@@ -17,12 +17,10 @@ from zcbed.engine.plan import Plan
 from zcbed.kernel.inventory import entries
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
-from zcbed.kernel.source import debian_tree
 from zcbed.kernel.vmlinux import Vmlinux
 from zcbed.options import SuiteOptions
 from zcbed.plugin.mapper import Mapper
 from zcbed.report.runset import load_run
-from zcbed.resources import cached
 from zcbed.verdict.code_map import CodeMap
 
 pytestmark = pytest.mark.slow
@@ -170,29 +168,7 @@ def test_the_kernels_own_selftest_runs_in_the_shell(zcbed, tmp_path):
 
 @pytest.fixture(scope="module")
 def users_tree():
-    """Eight commits on the source, a stash, and a change that is staged but not committed."""
-    source = debian_tree(planted.SERIES, print)
-    history = [
-        *(planted.note(1), planted.COMMENT, planted.note(2), planted.TYPO, planted.TYPO_MENDED),
-        *(planted.HIDDEN_COPY, planted.note(3), planted.note(4)),
-    ]
-
-    def fill(tree):
-        def change(edit):
-            write(tree, {edit.file: edit.applied_to((tree / edit.file).read_text())})
-
-        git(tree, "init", "-q")
-        write(tree, {".git/objects/info/alternates": f"{source.store.directory}/objects\n"})
-        git(tree, "reset", "--hard", git(tree, "commit-tree", "-m", "Base", source.tree).strip())
-        for edit in history:
-            change(edit)
-            git(tree, "commit", "-m", edit.subject, edit.file)
-        change(planted.note(5))
-        git(tree, "stash")
-        git(tree, "checkout", "HEAD~8", "--", planted.HIDDEN_COPY.file)
-
-    # At a lasting path, so that its workspace serves the next run too.
-    tree = cached("test-trees", f"linux-{source.tree[:12]}", fill)
+    tree = planted.users_tree()
     before = file_times(tree)
     yield tree
     assert file_times(tree) == before
