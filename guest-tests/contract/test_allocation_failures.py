@@ -8,6 +8,8 @@ import pytest
 from zcbed.testing import MSG_ZEROCOPY, MSS, PLAIN, Completion, Injection, Tap, abi, ids, on
 
 NO_MEMORY = ("ENOBUFS", "ENOMEM", "EAGAIN", "EFAULT")
+# Before 5.11 lo segments in software, and a failure there is udp-late-failure-uses-an-id.
+UNSEGMENTED = pytest.mark.usefixtures("largest_mtu")
 
 
 def send_failing(injection, nth, flow, buffer, flags=MSG_ZEROCOPY, address=None, allowed=NO_MEMORY):
@@ -95,12 +97,13 @@ def test_failed_capture_leaves_the_packet_shared(flow, trial):
 
 
 @on("loopback", protocol="udp", family="ipv4")
+@UNSEGMENTED
 def test_copy_that_fails_half_way_harms_nothing(flow, trial):
     """Whichever page of a capture's copy is missing, the packet arrives intact and completes."""
     injection = trial.keep(Injection(trial.guest))
     capture = trial.keep(Tap(trial.guest, flow.path.device))
     for nth in itertools.count(1):
-        buffer = flow.shaped_buffer("many", count=13)
+        buffer = flow.buffer(13_000)
         outcome, failed = send_failing(injection, nth, flow, buffer)
         if outcome == "ok":
             assert flow.received() == buffer.data
@@ -112,12 +115,13 @@ def test_copy_that_fails_half_way_harms_nothing(flow, trial):
 
 
 @on("loopback", protocol="udp", family="ipv4")
+@UNSEGMENTED
 def test_copy_that_fails_half_way_frees_its_pages(flow, trial):
     """Whichever page of a copy is missing, those that it has got so far are freed."""
     guest, injection, rounds = trial.guest, trial.keep(Injection(trial.guest)), 3
     for sock in (trial.keep(Tap(guest, flow.path.device)), flow.receiver):
         sock.reject_everything()
-    buffer = flow.shaped_buffer("many", count=60)
+    buffer = flow.buffer(60_000)
     arguments = (buffer.address, len(buffer), MSG_ZEROCOPY | socket.MSG_DONTWAIT, None, 0)
     before = guest.pages_accounted_for()
     for _ in range(rounds):

@@ -104,6 +104,8 @@ def test_verdict_replaces_only_the_packet(flow, trial, way):
 def test_nat_helper_changes_only_the_packet(new_flow, trial):
     """The FTP helper's new command reaches the peer, and not the sender's pages."""
     trial.guest.require("NFT_CT", "NFT_NAT", "NF_NAT_FTP")
+    if trial.guest.kernel.version < (6, 2):
+        trial.guest.require("NFT_OBJREF")
     flow = new_flow(connect=False)
     sender, four = flow.path.sender, flow.family == "ipv4"
     table, match = f"table {'ip' if four else 'ip6'} ftp", f"tcp dport {flow.peer_port}"
