@@ -115,7 +115,7 @@ def test_twenty_times_the_same(lab, name):
     with scenario.setting(path):
         for _ in range(20):
             with Trial(path.guest, path) as trial:
-                cases = [play(case, trial, "ipv4").result for case in scenario.cases]
+                cases = [play(case, trial, "ipv4") for case in scenario.cases]
             outcome = scenario.report(path, "ipv4", cases).outcome
             assert outcome == ("not reproduced" if name in PREVENTED else "reproduced")
             seen.append([case.seen for case in cases])
