@@ -8,8 +8,6 @@ import pytest
 from zcbed.testing import MSG_ZEROCOPY, MSS, PLAIN, Completion, Injection, Tap, abi, ids, on
 
 NO_MEMORY = ("ENOBUFS", "ENOMEM", "EAGAIN", "EFAULT")
-# Before 5.11 lo segments in software, and a failure there is udp-late-failure-uses-an-id.
-UNSEGMENTED = pytest.mark.usefixtures("largest_mtu")
 
 
 def send_failing(injection, nth, flow, buffer, flags=MSG_ZEROCOPY, address=None, allowed=NO_MEMORY):
@@ -96,9 +94,16 @@ def test_failed_capture_leaves_the_packet_shared(flow, trial):
             break
 
 
+@pytest.fixture
+def jumbo(trial):
+    """Before 5.11 lo segments in software, and a failure there is udp-late-failure-uses-an-id."""
+    mtu = f"{trial.path.device.sysfs}/mtu"
+    trial.defer(trial.guest.write, mtu, trial.guest.read(mtu))
+    trial.guest.write(mtu, "65536")
+
+
 @on("loopback", protocol="udp", family="ipv4")
-@UNSEGMENTED
-def test_copy_that_fails_half_way_harms_nothing(flow, trial):
+def test_copy_that_fails_half_way_harms_nothing(jumbo, flow, trial):
     """Whichever page of a capture's copy is missing, the packet arrives intact and completes."""
     injection = trial.keep(Injection(trial.guest))
     capture = trial.keep(Tap(trial.guest, flow.path.device))
@@ -115,8 +120,7 @@ def test_copy_that_fails_half_way_harms_nothing(flow, trial):
 
 
 @on("loopback", protocol="udp", family="ipv4")
-@UNSEGMENTED
-def test_copy_that_fails_half_way_frees_its_pages(flow, trial):
+def test_copy_that_fails_half_way_frees_its_pages(jumbo, flow, trial):
     """Whichever page of a copy is missing, those that it has got so far are freed."""
     guest, injection, rounds = trial.guest, trial.keep(Injection(trial.guest)), 3
     for sock in (trial.keep(Tap(guest, flow.path.device)), flow.receiver):
