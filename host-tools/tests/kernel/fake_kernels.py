@@ -111,7 +111,8 @@ def source_files():
 def git(tree, *arguments):
     identity = ("-c", "user.name=zcbed", "-c", "user.email=zcbed@example.invalid")
     env = {"PATH": os.environ["PATH"]}
-    command = ["git", "-C", tree, *identity, *arguments]
+    # Its maintenance would go on writing in the background.
+    command = ["git", "-C", tree, *identity, "-c", "maintenance.auto=false", *arguments]
     return subprocess.run(command, check=True, capture_output=True, text=True, env=env).stdout
 
 

@@ -66,7 +66,7 @@ INITCALL(start);
 FILES = {
     "net/core.c": SOURCE,
     "net/core.h": '#define __init __attribute__((section(".init.text")))\n'
-    "#define LINE() (counter = __LINE__)\n#define SCALE 5\n#define INITCALL(f) void *call = f\n",
+    "#define LINE() (counter = __LINE__)\n#define SCALE 1009\n#define INITCALL(f) void *call = f\n",
     "net/Kconfig": "config NET\n",
     "net/unbuilt.c": "int unbuilt(void)\n{\n\treturn 31;\n}\n",
     "Documentation/net.rst": "Words\n",
@@ -114,7 +114,7 @@ def base(tmp_path_factory):
         ("(29)", "(30)", {"start"}, "start() is init or exit code"),
         ("limit = 8", "limit = 9", set(), "net/core.c outside of a function"),
         ("INITCALL(start);\n", "", set(), "net/core.c outside of a function"),
-        ("SCALE 5", "SCALE 9", set(), "it changes net/core.h"),
+        ("SCALE 1009", "SCALE 1013", set(), "it changes net/core.h"),
         ("config NET", "config NET2", set(), "it changes net/Kconfig"),
         (
             "\nINITCALL(s",

@@ -82,7 +82,7 @@ LEVELS = {
     263: "SOL_PACKET",
 }
 OPTIONS: dict[int, Names] = {
-    socket.SOL_SOCKET: _constants("SO_(?!VM_|J1939|EE_).*", socket, abi)
+    socket.SOL_SOCKET: _constants("SO_(?!VM_|J1939|EE_|ORIGINAL_DST).*", socket, abi)
     | {26: "SO_ATTACH_FILTER", 27: "SO_DETACH_FILTER", 62: "SO_BINDTOIFINDEX"},
     socket.IPPROTO_IP: _constants("IP_(?!DEFAULT|MAX|PMTUDISC).*", socket, abi),
     socket.IPPROTO_IPV6: _constants("IPV6_(?!RTHDR_TYPE).*", socket, abi),
