@@ -10,6 +10,7 @@ from fake_kernels import MAKEFILE, commit, kernel
 
 from zcbed.cli.main import main
 from zcbed.kernel.arch import ARM64, X86_64
+from zcbed.kernel.kbuild import first_error
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.recipe import make_recipe
 from zcbed.kernel.toolchain import Toolchain
@@ -104,3 +105,8 @@ def test_a_compiler_that_kconfig_finds_too_old_is_named_with_the_remedy(tree, ca
     )
     assert main(["build", "--kernel", str(tree)]) == 2
     assert "\n".join([*said, "--make-option names another"]) in capfd.readouterr().err
+
+
+def test_another_c_compiler_is_no_remedy_for_an_old_rust():
+    said = "*** Rust compiler 'rustc' is too old."
+    assert first_error(f"{said}\n***   Your version: 1.63.0\n") == said

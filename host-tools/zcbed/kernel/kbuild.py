@@ -31,7 +31,9 @@ _ERRORS = (
     r"\b[Ee]rror: |^ERROR: |undefined reference|multiple definition|not found$|syntax error",
     r"\*\*\* ",
 )
-_TOO_OLD = re.compile(r"(?m)^\*\*\* .* is too old.*\n(?:\*\*\* .*\n)*")
+_TOO_OLD = re.compile(
+    r"(?m)^\*\*\* (?:C compiler|Compiler|Assembler|Linker) is too old.*\n(?:\*\*\* .*\n)*"
+)
 
 
 @dataclass(frozen=True)
