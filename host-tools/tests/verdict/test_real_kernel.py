@@ -1,4 +1,4 @@
-"""The whole workflow on Debian's 6.12 source, with real builds and guests.
+"""The whole workflow on Debian's sources, with real builds and guests.
 
 `pytest -s` shows the output that docs/patches.md quotes.
 """
@@ -28,6 +28,7 @@ pytestmark = pytest.mark.slow
 SOURCE = ("--kernel", f"debian-source:{planted.SERIES}")
 TESTS = ("--topology", "loopback", "paths/test_copied_flag.py")
 SELFTESTS = "tools/testing/selftests/net"
+ALSO_LATEST = (planted.SERIES, "latest")
 
 
 @pytest.fixture
@@ -125,13 +126,15 @@ def test_the_map_charges_a_test_with_its_path_and_its_boot(tmp_path):
     assert reaching("rds_sendmsg") == set()
 
 
-def test_coverage_names_an_unreachable_line(zcbed, tmp_path):
+@pytest.mark.parametrize("series", ALSO_LATEST)
+def test_coverage_names_an_unreachable_line(zcbed, tmp_path, series):
     edit, statement = planted.UNREACHABLE_LINE, "return ERR_PTR(-E2BIG);"
-    write(tmp_path, {"limit.patch": edit.diff()})
-    status, text = zcbed("run", *SOURCE, "--patch", "limit.patch", "--coverage", *TESTS)
+    write(tmp_path, {"limit.patch": edit.diff(series)})
+    kernel = ("--kernel", f"debian-source:{series}", "--patch", "limit.patch")
+    status, text = zcbed("run", *kernel, "--coverage", *TESTS)
     assert status == 0
     assert "Coverage of the patch: 1 of 2 lines reached" in text
-    assert f"missed {edit.place_of(statement)}: {statement}" in text
+    assert f"missed {edit.place_of(statement, series)}: {statement}" in text
 
 
 def test_debug_profile_passes_unpatched(zcbed, tmp_path):
@@ -166,9 +169,9 @@ def test_the_kernels_own_selftest_runs_in_the_shell(zcbed, tmp_path):
     assert re.search(r"tx=[1-9].* txc=[1-9]\d* zc=y", text)
 
 
-@pytest.fixture(scope="module")
-def users_tree():
-    tree = planted.users_tree()
+@pytest.fixture(scope="module", params=ALSO_LATEST)
+def users_tree(request):
+    tree = planted.users_tree(request.param)
     before = file_times(tree)
     yield tree
     assert file_times(tree) == before
