@@ -97,9 +97,7 @@ def test_failed_capture_leaves_the_packet_shared(flow, trial):
 @pytest.fixture
 def jumbo(trial):
     """Before 5.11 lo segments in software, and a failure there is udp-late-failure-uses-an-id."""
-    mtu = f"{trial.path.device.sysfs}/mtu"
-    trial.defer(trial.guest.write, mtu, trial.guest.read(mtu))
-    trial.guest.write(mtu, "65536")
+    trial.set_mtu(65536)
 
 
 @on("loopback", protocol="udp", family="ipv4")

@@ -34,9 +34,7 @@ def test_datagram_is_shared_up_to_the_mtu(flow):
 @on("loopback", protocol="udp")
 def test_jumbo_datagram_is_shared_until_it_is_delivered(new_flow, trial):
     """Where the MTU allows it, an unsegmented datagram of many pages is not copied in the send."""
-    mtu = f"{trial.path.device.sysfs}/mtu"
-    trial.defer(trial.guest.write, mtu, trial.guest.read(mtu))
-    trial.guest.write(mtu, "65536")
+    trial.set_mtu(65536)
     flow = new_flow()
     for size in (9000, 20_000, 60_000):
         buffer, head = flow.buffer(size, offset=7), flow.copied_head()

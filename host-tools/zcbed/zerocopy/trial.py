@@ -101,6 +101,12 @@ class Trial:
         self.defer(namespace.set_sysctl, name, namespace.sysctl(name))
         namespace.set_sysctl(name, value)
 
+    def set_mtu(self, size: int) -> None:
+        """Change the MTU of the sender's device for this test."""
+        mtu = f"{self.path.device.sysfs}/mtu"
+        self.defer(self.guest.write, mtu, self.guest.read(mtu))
+        self.guest.write(mtu, str(size))
+
     def limit_option_memory(self, size: int) -> None:
         """Set net.core.optmem_max, which belongs to each namespace only from 6.8 on."""
         self.path.sender.enter()
