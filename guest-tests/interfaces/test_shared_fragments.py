@@ -208,7 +208,7 @@ def test_pages_in_a_frag_list_have_a_mark_of_their_own(new_flow, trial, plain):
     path.sender.configure(
         [
             f"ip link set merger address {peer.mac}",
-            f"ip neighbor add {peer.ipv4} lladdr {peer.mac} dev br0",
+            f"ip neighbor replace {peer.ipv4} lladdr {peer.mac} dev br0",
             f"tc filter add dev merger ingress pref 1 matchall action {edit}",
             f"nft 'table ip copy {{ chain in {{ {copy}; }}; }}'",
         ]

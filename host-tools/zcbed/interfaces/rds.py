@@ -198,7 +198,7 @@ def _linked_namespaces(trial: Trial, family: Family) -> tuple[Namespace, Namespa
         return [
             f"ip link set rds0 address {own.mac} up",
             f"ip address add {address} dev rds0",
-            f"ip neighbor add {other.address(family)} lladdr {other.mac} dev rds0",
+            f"ip neighbor replace {other.address(family)} lladdr {other.mac} dev rds0",
         ]
 
     near.configure(

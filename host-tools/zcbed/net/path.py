@@ -330,7 +330,8 @@ class NetworkPath:
                 address = other.address(family)
                 options = "rto_min 10ms" if other == addresses.HASTY_PEER else _ROUTE_OPTIONS
                 lines.append(f"route add {address} dev {device} {options}{mtu}")
-                lines.append(f"neighbor add {address} lladdr {other.mac} dev {device}")
+                # A stray packet may have made the kernel look for this neighbour already.
+                lines.append(f"neighbor replace {address} lladdr {other.mac} dev {device}")
         return [f"ip {line}" for line in lines]
 
     def _verify(self) -> None:

@@ -113,7 +113,7 @@ def _connect(inner: Guest, network: Network) -> None:
         [
             "ip link set eth0 up",
             f"ip address add {SENDER_ADDRESSES[4]}/24 dev eth0",
-            f"ip neighbour add {BEYOND} lladdr {WIRE.mac.hex(':')} dev eth0",
+            f"ip neighbour replace {BEYOND} lladdr {WIRE.mac.hex(':')} dev eth0",
         ]
     )
     limit = "/sys/class/net/eth0/queues/tx-0/byte_queue_limits/limit_min"

@@ -157,7 +157,7 @@ class Network:
         lines += [
             f"ip link set {local} address {LOCAL.mac.hex(':')} arp off up",
             f"ip address add {LOCAL_ADDRESSES[4]}/24 dev {local}",
-            f"ip neighbour add {BEYOND} lladdr {WIRE.mac.hex(':')} dev {local}",
+            f"ip neighbour replace {BEYOND} lladdr {WIRE.mac.hex(':')} dev {local}",
         ]
         if self._guest.exists("/proc/sys/net/ipv6"):
             lines.append(f"ip address add {LOCAL_ADDRESSES[6]}/64 dev {local} nodad")
