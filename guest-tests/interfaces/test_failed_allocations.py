@@ -89,6 +89,7 @@ def test_vsock_survives_a_failed_allocation(trial, injection, check, size):
 def test_rds_survives_a_failed_allocation(trial, guest, injection):
     """Whichever allocation fails, a cookie comes back exactly if its send succeeded."""
     rds, buffer, outcomes = RdsFlow(trial), trial.memory.buffer(5000), []
+    injection.spare_pages()  # The send asks for none itself.
     for nth in itertools.count(1):
         header = rds.header([buffer], nth)
         call, failed = injection.fail_nth(nth, "sendmsg", rds.socket.fd, header, MSG_ZEROCOPY)

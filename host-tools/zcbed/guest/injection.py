@@ -12,6 +12,7 @@ from zcbed.guest.sockets import Descriptor
 
 _DEBUGFS = "/sys/kernel/debug"
 _COUNTDOWN, _MARK = "/proc/thread-self/fail-nth", "/proc/thread-self/make-it-fail"
+_BEYOND_ANY_ORDER = 64
 
 
 class Injection(Descriptor):
@@ -37,6 +38,10 @@ class Injection(Descriptor):
         disarming[-1].result()
         # The count may also run out in the copy that the read makes.
         return call, reading.status() > 0 and int(left.data) == 0
+
+    def spare_pages(self) -> None:
+        """Let fail_nth() count no pages: a slab cache that refills would shift the count."""
+        self._set("fail_page_alloc", {"min-order": _BEYOND_ANY_ORDER})
 
     def fail_all(self, name: str, *arguments: Argument) -> Call:
         """Make a call in which every slab allocation fails, and so each fallback too."""
