@@ -172,3 +172,11 @@ def test_a_fault_that_needs_a_checker_is_not_missed(tmp_path, more, notes):
     write(tmp_path, {"mine.toml": fault() + more})
     passed = [Result(id="test_mine.py::test_shows", outcome="pass")]
     assert len(KnownFaults([tmp_path / "mine.toml"]).vanished((6, 12, 0), passed)) == notes
+
+
+@pytest.mark.parametrize("address", ["", "[<ffffffff81000000>] "])
+def test_a_stale_frame_is_no_symptom(address):
+    faults = load(fault(symptom="^WARNING(?s:.*)tun_get_user"))
+    report = "WARNING: CPU: 0\nCall Trace:\n {}tun_get_user+0x1/0x9\n vfs_write+0x1/0x9"
+    assert excused(faults, report=report.format(address))
+    assert not excused(faults, report=report.format(f"{address}? "))

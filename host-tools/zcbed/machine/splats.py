@@ -28,6 +28,7 @@ _PRELUDE = re.compile(
 _TRACE = re.compile(r" *Call [Tt]race:")
 _CONSEQUENCE = re.compile(r"Kernel panic .*(Fatal exception|panic_on_warn)")
 _FRAME = re.compile(r"(?m)^\s*(?:RIP: \w+:|pc : |\[<\w+>\] )?(\w+)[\w.]*\+0x")
+_GUESSED_FRAME = re.compile(r"(?m)^[ \t]*(?:\[<\w+>\] )?\? .*\n?")
 _REPORTING = re.compile(
     r"_*(dump_|show_|warn$|report_bug|handle_bug|(asm_)?exc_|v?panic$|print_|k?asan|kmemleak"
     r"|k[mz]alloc|kmem_cache_alloc|slab_|mark_lock|lock_acquire|raw_spin|check_prev)"
@@ -60,6 +61,11 @@ def find_splat(log: str) -> str | None:
 def frames(report: str) -> list[str]:
     """The functions that a report is sure of, less those that only do the reporting."""
     return [name for name in dict.fromkeys(_FRAME.findall(report)) if not _REPORTING.match(name)]
+
+
+def without_guesses(report: str) -> str:
+    """A frame with a `?` may be left on the stack from any earlier call."""
+    return _GUESSED_FRAME.sub("", report)
 
 
 def signature(report: str) -> str:

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, StrictBool
 
 from zcbed.errors import ZcbedError, unknown_name
 from zcbed.kernel.model import Version
+from zcbed.machine.splats import without_guesses
 from zcbed.report.finding import Finding
 from zcbed.report.model import Result
 from zcbed.resources import data_path
@@ -84,7 +85,7 @@ class KnownFaults:
     def excuse(self, version: Version, test_id: str, finding: Finding) -> str | None:
         """Return the name of the fault whose symptom this finding is."""
         # A crash or warning is excused only by a symptom that is about it.
-        evidence = finding.report or finding.message
+        evidence = without_guesses(finding.report) if finding.report else finding.message
         for file, fault in self._faults:
             try:
                 if fault.concerns(version, test_id) and _search(fault.symptom, evidence):
