@@ -73,12 +73,14 @@ class Injection(Descriptor):
     @contextlib.contextmanager
     def no_atomic_pages(self, min_order: int = 0) -> Iterator[None]:
         """Fail every allocation of pages that cannot wait, which is how skb_copy_ubufs() asks."""
+        before = self._get("fail_page_alloc", "min-order")
         self._set("fail_page_alloc", {"min-order": min_order, "ignore-gfp-wait": 1})
         self._set("fail_page_alloc", {"times": -1, "probability": 100})
         try:
             yield
         finally:
-            self._set("fail_page_alloc", {"probability": 0, "ignore-gfp-wait": 0, "min-order": 0})
+            self._set("fail_page_alloc", {"probability": 0, "ignore-gfp-wait": 0})
+            self._set("fail_page_alloc", {"min-order": before})
 
     @contextlib.contextmanager
     def one_slab_failure(self, thread: int) -> Iterator[None]:
@@ -87,10 +89,13 @@ class Injection(Descriptor):
         self._set("failslab", {"task-filter": 1, "times": 1, "probability": 100})
         try:
             yield
-            if int(self.process.read_file(f"{_DEBUGFS}/failslab/times")):
+            if self._get("failslab", "times"):
                 raise KernelFailure("the thread made no allocation that could fail")
         finally:
             self._set("failslab", {"probability": 0, "task-filter": 0, "times": -1})
+
+    def _get(self, kind: str, name: str) -> int:
+        return int(self.process.read_file(f"{_DEBUGFS}/{kind}/{name}"))
 
     def _set(self, kind: str, settings: dict[str, int]) -> None:
         for name, value in settings.items():
