@@ -149,8 +149,14 @@ def test_five_boots_agree_and_a_comment_passes_each_time(request):
 )
 def test_five_percent_more_trips_the_gate(edit, phase):
     Path("slow.patch").write_text(edit.diff())
-    done = zcbed("check", "--kernel", SOURCE, "--patch", "slow.patch", "--bench", ONE_TEST)
+    options = ("--kernel", SOURCE, "--patch", "slow.patch", "--bench", "--out", "out")
+    done = zcbed("check", *options, ONE_TEST)
     assert done.returncode == 1
     assert "Verdict:  no regression; SLOWER by more than 3%" in done.stdout
-    assert f"slower: closed, tcp, ipv4, zerocopy, 4096 B: {phase} " in done.stdout
+    assert "slower: closed, " in done.stdout
     assert ", copy, " not in done.stdout
+    # The text has only the worst rows, and a few instructions decide which those are.
+    pair = (load_measurement(Path("out", side, "send-size")) for side in ("base", "patched"))
+    slower = {shift.row: shift.phase for shift in gate(*pair, 3).slower}
+    assert slower["closed, tcp, ipv4, zerocopy, 4096 B"] == phase
+    assert not any(", copy, " in row for row in slower)
