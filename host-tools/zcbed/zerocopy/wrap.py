@@ -52,12 +52,13 @@ def long_unread_range(flow: Flow, length: int) -> Iterator[None]:
     guest, last = flow.guest, flow.ledger.next_id - 1
     sock = _address_of(guest, flow.path.sender, flow.socket)
     with debugging(guest.qemu) as kernel:
-        # The error queue's head is among the socket's pointers.
+        # The error queue's head is among the socket's pointers, and its skb points back by `sk`.
         places = {
             pointer + offset
             for (pointer,) in struct.iter_unpack("Q", kernel.read(sock, _SOCK_SIZE))
             if pointer >> 63
-            and (offset := kernel.read(pointer, _SKB_SIZE).find(_word(last) * 2)) >= 0
+            and struct.pack("Q", sock) in (skb := kernel.read(pointer, _SKB_SIZE))
+            and (offset := skb.find(_word(last) * 2)) >= 0
         }
         ee_info = _only(places, "the socket's unread notification")
         kernel.write(ee_info, _word(last + 1 - length))
