@@ -6,7 +6,7 @@ from pathlib import Path
 from commands import CHECKOUT, outcomes, zcbed
 
 STATIC = re.compile(r'(?m)^ *"ip neighbou?r \w+ (\S+) lladdr \S+ dev (\w+)",\n')
-LEARNT_FIRST = r'"ip neighbor add \1 dev \2 nud incomplete",\n\g<0>'
+LEARNT_FIRST = r'"ip neighbor replace \1 dev \2 nud incomplete",\n\g<0>'
 
 
 def test_a_neighbour_that_is_being_resolved_gives_way():
