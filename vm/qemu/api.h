@@ -9,9 +9,11 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #define NO_REGISTERS		0
 #define LOADS_AND_STORES	3
+#define INSTRUCTION_ROOM	16
 
 struct block;
 struct instruction;
@@ -45,6 +47,7 @@ uint64_t qemu_plugin_tb_vaddr(const struct block *block);
 size_t qemu_plugin_tb_n_insns(const struct block *block);
 struct instruction *qemu_plugin_tb_get_insn(const struct block *block, size_t index);
 uint64_t qemu_plugin_insn_vaddr(const struct instruction *instruction);
+void *qemu_plugin_insn_haddr(const struct instruction *instruction);
 size_t qemu_plugin_insn_size(const struct instruction *instruction);
 unsigned int qemu_plugin_mem_size_shift(uint32_t access);
 bool qemu_plugin_mem_is_store(uint32_t access);
@@ -54,5 +57,18 @@ const void *qemu_plugin_insn_data(const struct instruction *instruction);
 #else
 size_t qemu_plugin_insn_data(const struct instruction *instruction, void *to, size_t room);
 #endif
+
+static inline size_t read_instruction(const struct instruction *instruction,
+				      uint8_t bytes[INSTRUCTION_ROOM])
+{
+	size_t size = qemu_plugin_insn_size(instruction);
+
+#if API_VERSION < 3
+	memcpy(bytes, qemu_plugin_insn_data(instruction), size);
+#else
+	qemu_plugin_insn_data(instruction, bytes, size);
+#endif
+	return size;
+}
 
 #endif

@@ -248,14 +248,10 @@ static void instrument(struct instruction *instruction)
 {
 	void *data = (void *)qemu_plugin_insn_vaddr(instruction);
 	void (*before)(unsigned int, void *) = NULL;
-	uint8_t bytes[16] = {}, *opcode = bytes;
+	uint8_t bytes[INSTRUCTION_ROOM] = {}, *opcode = bytes;
 	uint32_t displacement;
 
-#if API_VERSION < 3
-	memcpy(bytes, qemu_plugin_insn_data(instruction), qemu_plugin_insn_size(instruction));
-#else
-	qemu_plugin_insn_data(instruction, bytes, sizeof(bytes) - 1);
-#endif
+	read_instruction(instruction, bytes);
 	memcpy(&displacement, bytes + 3, sizeof(displacement));
 	/* REX, and the prefixes with which the kernel pads the calls that it patches. */
 	while ((*opcode & 0xf0) == 0x40 || *opcode == 0x2e || *opcode == 0x3e)

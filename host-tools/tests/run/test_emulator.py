@@ -10,6 +10,7 @@ from zcbed.guest.boot import MachineSpec
 from zcbed.kernel.model import KernelRequest
 from zcbed.kernel.resolve import resolve
 from zcbed.net.lab import Lab
+from zcbed.race.cpus import TWO_CPUS
 
 # Exits with 1 if CMPXCHG16B lets the operand of a comparison set the direction flag.
 PROBE = """
@@ -66,3 +67,24 @@ def test_kernel_uses_cmpxchg16b_only_where_it_is_emulated_correctly(series, appe
         assert not (faulty and PER_CPU_CMPXCHG16B.findall(kernel_text(guest)))
         assert ("pni" in features) != bool(append), "the user's own clearcpuid must still count"
         assert not guest.boot_complaint
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param(MachineSpec(boot_arguments=TWO_CPUS), id="races"),
+        pytest.param(MachineSpec(accel="tcg", cpus=2), id="bench", marks=pytest.mark.slow),
+    ],
+)
+def test_kernel_patches_code_that_another_cpu_runs(spec):
+    """Without vm/qemu/stale.c, QEMU 7.2 ends this within 100 flips in `Oops: int3`."""
+    with Lab(resolve(KernelRequest(), print), spec) as lab:
+        guest = lab.guest()
+        guest.pin(0, 1)
+        guest.initial_namespace.start("sh", "-c", "cat /dev/zero | dd bs=1 of=/dev/null")
+        guest.pin(0, 0)
+        for flip in range(400):
+            guest.write("/proc/sys/kernel/sched_schedstats", str(flip % 2))
+        guest.check_health()
+        [switches] = re.findall(r"(?m)^cpu1 \d+ \d+ (\d+)", guest.read("/proc/schedstat"))
+        assert int(switches) > 0, "CPU 1 must have run the code behind the static key"

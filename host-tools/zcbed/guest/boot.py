@@ -24,8 +24,10 @@ from zcbed.machine.qemu import Qemu
 from zcbed.machine.root import AGENT, CPU_FEATURES, staged_root
 from zcbed.machine.snapshot import Snapshot
 from zcbed.machine.splats import find_splat, last_lines
-from zcbed.machine.virtme import corrupts_flags, qemu_command, qemu_version
+from zcbed.machine.tcg_plugins import guard_against_stale_code
+from zcbed.machine.virtme import corrupts_flags, qemu_command, qemu_name, qemu_version
 from zcbed.resources import cache_dir
+from zcbed.tools import find_tool
 
 _BOOT_ARGUMENTS = (
     *("loglevel=5", "oops=panic", "printk.time=1", "net.ifnames=0"),
@@ -273,8 +275,10 @@ def _hardware(kernel: Kernel, spec: MachineSpec) -> Sequence[str]:
     x86 = kernel.architecture is X86_64
     machine, cpu = ("pc", "qemu64,+svm,+npt") if x86 else ("virt", "cortex-a72")
     cpu += (staged_root(kernel) / CPU_FEATURES).read_text()
+    threaded = x86 and spec.accel != "kvm" and _cpus(spec) > 1
     return (
         *("-machine", machine, "-smp", str(_cpus(spec)), "-m", _memory(spec)),
         *("-accel", "kvm" if spec.accel == "kvm" else "tcg,tb-size=256"),
         *("-cpu", "host" if spec.accel == "kvm" else cpu),
+        *(guard_against_stale_code(find_tool(qemu_name(kernel))) if threaded else ()),
     )

@@ -13,7 +13,7 @@ _API_VERSIONS = {(8, 2): 1, (9, 0): 2, (11, 0): 3, (11, 1): 7}
 
 
 @functools.cache
-def built_plugin(qemu: Path, name: str, purpose: str, trial_arguments: str) -> Path:
+def built_plugin(qemu: Path, name: str, purpose: str, *trial_arguments: str) -> Path:
     """Raise MissingFeature if it does not load. In that trial, descriptor 3 is /dev/zero."""
     source = data_path(f"vm/qemu/{name}.c")
     files = (source, source.with_name("api.h"), data_path("vm/agent/marks.h"))
@@ -31,8 +31,9 @@ def built_plugin(qemu: Path, name: str, purpose: str, trial_arguments: str) -> P
         run_tool(["gcc", *flags, "-o", library, source])
         # A machine without CPUs never touches the shared memory, so any file serves.
         script = 'exec "$0" -machine none -display none -monitor stdio "$@" 3<>/dev/zero'
+        options = loading(library, *trial_arguments)
         try:
-            run_tool(["sh", "-c", script, qemu, *loading(library, trial_arguments)], stdin="quit\n")
+            run_tool(["sh", "-c", script, qemu, *options], stdin="quit\n")
         except ZcbedError as error:
             reason = str(error).splitlines()[-1]
             raise MissingFeature(f"{purpose} needs a QEMU with TCG plugins: {reason}") from None
@@ -41,5 +42,13 @@ def built_plugin(qemu: Path, name: str, purpose: str, trial_arguments: str) -> P
     return cached("agents", key, build) / f"{name}.so"
 
 
-def loading(library: Path, arguments: str) -> list[str]:
-    return ["-plugin", f"{str(library).replace(',', ',,')},{arguments}"]
+def loading(library: Path, *arguments: str) -> list[str]:
+    return ["-plugin", ",".join([str(library).replace(",", ",,"), *arguments])]
+
+
+def guard_against_stale_code(qemu: Path) -> list[str]:
+    """Options for an emulated x86 guest with several CPUs, if this QEMU takes vm/qemu/stale.c."""
+    try:
+        return loading(built_plugin(qemu, "stale", "patching live code"))
+    except MissingFeature:
+        return []
